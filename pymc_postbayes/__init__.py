@@ -1,0 +1,19 @@
+"""Generalised Bayesian inference for PyMC.
+
+A loss (`WSM`, `MMD`, `DensityPower`, `KSD`, `LogLoss`) takes the place of a model's likelihood.
+`sample` and `sample_bootstrap` apply one to an ordinary model, and `compare` and `plot_compare` set
+the results beside those of ``pm.sample``. `Potential` and `generalise` put a loss into a model for
+any PyMC sampler, and `standard` takes it out again.
+"""
+
+from pymc_postbayes import weights
+from pymc_postbayes.inference.bootstrap import sample_bootstrap
+from pymc_postbayes.inference.sample import sample
+from pymc_postbayes.losses.density_power import DensityPower
+from pymc_postbayes.losses.ksd import KSD
+from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.losses.mmd import MMD
+from pymc_postbayes.losses.wsm import WSM
+from pymc_postbayes.model.potential import Potential
+from pymc_postbayes.model.rewrite import generalise, standard
+from pymc_postbayes.version import __version__

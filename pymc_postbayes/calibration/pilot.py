@@ -1,0 +1,253 @@
+"""The pilot: a fit with a high breakdown point, on which the default weights are centred."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_postbayes.calibration.judge import Judge
+from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
+from pymc_postbayes.calibration.start import bulk_rows
+from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.objective import Objective, Quadratic
+from pymc_postbayes.core.parameters import Parameters, positions
+from pymc_postbayes.core.predictor import dense
+from pymc_postbayes.core.profile import default_power
+
+_MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 60, 20, 40
+_NONLINEAR_STARTS = 6
+_UNCERTAIN = 0.15  # a fitted value's variance, in units of the noise, at which one row can move it
+
+
+class Pilot:
+    """A fit to the rows that it believes, with any latent effects integrated out.
+
+    `rest` holds the priors and the terms that have no robust loss. The fit begins with `start`,
+    and `refine` then alternates between fitting the kept rows and choosing them anew.
+    """
+
+    def __init__(
+        self, parameters: Parameters, judges: Sequence[Judge], rest: Objective, hierarchy: Hierarchy
+    ) -> None:
+        self.parameters, self.judges, self.rest, self.hierarchy = (
+            parameters,
+            judges,
+            rest,
+            hierarchy,
+        )
+        self.theta = parameters.initial
+        self.covariance: np.ndarray
+        """Of θ, with any scales that are integrated over held fixed."""
+
+        outer = list(hierarchy.scales)
+        n_rows = sum(judge.term.counts.sum() for judge in judges)
+        if outer or parameters.size > n_rows / 10:
+            shared = [p for judge in judges if judge.by_row for p in judge.held if p.size == 1]
+            outer += [b for p in shared for b in p.function.blocks if b.size <= MAX_SCALE_SIZE]
+        self._outer = np.unique(positions(outer))
+        self._inner = np.setdiff1d(np.arange(parameters.size), self._outer)
+
+    def start(self, theta: np.ndarray) -> None:
+        """Fit the bulk of the rows, with latent effects held at their prior means."""
+        fixed = positions([*self.hierarchy.latent, *self.hierarchy.scales])
+        moving = np.setdiff1d(np.arange(len(theta)), fixed)
+        free = [block for block in self.parameters.blocks if block.index[0] in moving]
+        is_linear = all(
+            (judge.by_row or judge.term.event_size > 1 or not judge.density.normalised)
+            and all(
+                p.size == 1 or p.function.degree(free) <= 1 for p in judge.density.rows.predictors
+            )
+            for judge in self.judges
+        )
+        if is_linear:
+            self.theta = theta
+            self._fit_bulk(moving, self.parameters.probe)
+            return
+        rng, outcomes = np.random.default_rng(0), []
+        for attempt in range(_NONLINEAR_STARTS):
+            self.theta = theta.copy()
+            self.theta[moving] += self._jitter(rng, attempt)[moving]
+            self._fit_bulk(moving, None)
+            for _ in range(2):
+                self._fit_bulk(moving, self.theta)
+            outcomes.append(
+                (self._trimmed_loss(), self.theta, [judge.keep for judge in self.judges])
+            )
+        _, self.theta, keeps = min(outcomes, key=lambda outcome: outcome[0])
+        for judge, keep in zip(self.judges, keeps, strict=True):
+            judge.keep = keep
+
+    def refine(self) -> None:
+        if not np.isfinite(self.objective().value(self.theta[None])[0]):
+            names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
+            raise ValueError(
+                f"The model's log-density is not finite where the pilot fit of {names} starts. "
+                "Check it with model.debug(), and give initvals at which it is."
+            )
+        if self.hierarchy.latent:
+            self.theta = self.objective().descend(self.theta, self._inner, 1e-3).theta[0]
+        self._settle()
+        tried: set[tuple[int, int]] = set()
+        for _ in range(_MAX_EXCHANGES):
+            if not self._exchange(tried):
+                break
+            self._settle()
+        for judge in self.judges:
+            self._check(judge)
+        for message in self._doubts:
+            warnings.warn(message, stacklevel=2)
+
+    def objective(self) -> Objective:
+        losses = [*self.rest.losses, *((j.term, j.loss(self.theta)) for j in self.judges)]
+        return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
+
+    def _jitter(self, rng: np.random.Generator, attempt: int) -> np.ndarray:
+        """Return a step of about one prior sd, or of a tenth of one on alternate attempts."""
+        hessian = replace(self.rest, losses=()).hessian(self.parameters.initial)
+        curvature = np.abs(np.diag(hessian))
+        sd = np.where(curvature > 0, curvature, 1) ** -0.5
+        return rng.normal(size=len(sd)) * sd * (0.5 if attempt % 2 else 0.02)
+
+    def _fit_bulk(self, moving: np.ndarray, linearised_at: np.ndarray | None) -> None:
+        for judge in self.judges:
+            judge.keep = bulk_rows(judge.density, linearised_at, self.hierarchy.latent)
+        # Score matching takes its units from the fit, so it is repeated as they settle.
+        for _ in range(1 if all(judge.density.normalised for judge in self.judges) else 4):
+            self.theta = self.objective().descend(self.theta, moving, 1e-3).theta[0]
+
+    def _trimmed_loss(self) -> float:
+        total = replace(self.rest, losses=self.rest.losses).value(self.theta[None])[0]
+        for judge in self.judges:
+            at = judge.term.at(self.theta)
+            if judge.density.normalised:
+                losses = -judge.density.rows.values(at)[0]
+            else:
+                losses = judge.deviance(at)[1] + np.log(judge.profile.width if judge.profile else 1)
+            losses = np.nan_to_num(losses[judge.term.counts > 0], nan=np.inf, posinf=np.inf)
+            total += np.sort(losses)[: max(3 * len(losses) // 4, 1)].sum()
+        return total if np.isfinite(total) else np.inf
+
+    def _settle(self) -> None:
+        factor = None
+        for round_number in range(_MAX_ROUNDS):
+            before = self.theta
+            if round_number or len(self._outer):
+                self._refit(factor)
+            factor = self._factor()
+            self.covariance = factor @ factor.T
+            change = np.abs(self.theta - before)[self._outer].max(initial=0) * 2
+            for judge in self.judges:
+                wanted = judge.reweigh(self.theta, self.covariance)
+                change = max(
+                    change, np.abs(wanted - judge.keep).max(where=judge.term.counts > 0, initial=0)
+                )
+                # Rows of one group judge each other, and would swing to and fro undamped.
+                damping = 1 / (1 + round_number // 3) if round_number < 30 else 0.02
+                moved = judge.keep + max(damping, 0.5 * (round_number < 15)) * (wanted - judge.keep)
+                is_remote = (
+                    judge.reference.power * judge.reference.deviance > 50 * judge.term.event_size
+                )
+                judge.keep = np.where(is_remote, 0, moved)
+            if round_number and change < 0.02:
+                break
+
+    def _refit(self, factor: np.ndarray | None) -> None:
+        objective = self.objective()
+        if len(self._outer):
+            volume = self._volume_term(objective)
+            objective = replace(objective, quadratics=[*objective.quadratics, volume])
+        elif factor is not None:
+            solution = objective.minimise(
+                self.theta[None], factor, tolerance=1e-5, max_evaluations=12
+            )
+            self.theta = solution.theta[0]
+            if solution.converged[0]:
+                return
+        self.theta = objective.descend(self.theta, tolerance=1e-4).theta[0]
+
+    def _volume_term(self, objective: Objective) -> Quadratic:
+        """Expand, in the scales, the ½ log det that integrating out the other variables leaves."""
+
+        def volume(theta: np.ndarray) -> float:
+            hessian = objective.hessian(theta)[np.ix_(self._inner, self._inner)]
+            return -np.linalg.slogdet(inverse_root(hessian))[1]
+
+        step, centre = 0.05, volume(self.theta)
+        steps = step * np.eye(len(self.theta))[self._outer]
+        above = np.array([volume(self.theta + each) for each in steps])
+        below = np.array([volume(self.theta - each) for each in steps])
+        slope = np.nan_to_num((above - below) / (2 * step))
+        curvature = np.nan_to_num((above + below - 2 * centre) / step**2)
+        # The expansion holds only nearby, so a spring keeps each round's move to about one unit.
+        spring = np.maximum(curvature, 0) + 1 + np.abs(slope) / 4
+        return Quadratic(self._outer, self.theta[self._outer], np.diag(spring), slope)
+
+    def _factor(self) -> np.ndarray:
+        objective = self.objective()
+        by_row = [judge for judge in self.judges if judge.by_row]
+        others = [pair for pair in objective.losses if all(pair[0] is not j.term for j in by_row)]
+        precision = replace(objective, losses=others).hessian(self.theta)
+        for judge in by_row:
+            judge.add_information(precision, self.theta)
+        factor = np.zeros((len(self.theta), len(self._inner)))
+        factor[self._inner] = inverse_root(precision[np.ix_(self._inner, self._inner)])
+        return factor
+
+    def _exchange(self, tried: set[tuple[int, int]]) -> bool:
+        """Move the fit to a rejected row, if more of its neighbours then fit. Say whether it moved."""
+        self._doubts = []
+        for number, judge in enumerate(self.judges):
+            if not judge.by_row or judge.live.size == 1 or judge.term.discrete:
+                continue
+            doubt = judge.relative_variance * (judge.keep < 0.5) * (judge.term.counts > 0)
+            rows = np.argsort(-doubt)[: min(np.count_nonzero(doubt > _UNCERTAIN), _MAX_CANDIDATES)]
+            if not len(rows):
+                continue
+            along = dense(judge.live.jacobian(self.theta)[rows]) @ self.covariance[judge.live.index]
+            moves = self.theta + along * (judge.shift_to_fit(rows) / judge.variance[rows])[:, None]
+            gains = np.array([self._support(theta) for theta in moves]) - self._support(self.theta)
+            for best in np.argsort(-gains):
+                if gains[best] > 0.5 and (number, rows[best]) not in tried:
+                    tried.add((number, rows[best]))
+                    self.theta = moves[best]
+                    for each in self.judges:
+                        deviance = each.deviance(each.term.at(self.theta))[1]
+                        each.keep = each.flat_top(each.tightness * deviance)
+                    return True
+            undecided = rows[
+                (np.abs(gains) < 0.5) & (judge.leverage[rows] > 0.4) & (judge.keep[rows] == 0)
+            ]
+            if len(undecided) and not self.hierarchy.latent:
+                self._doubts.append(
+                    f"Row {undecided[0]} of '{judge.term.name}' disagrees with the only other rows "
+                    "that inform its fitted value, and the data cannot say which is the outlier. "
+                    "The fit follows the others, and its intervals do not allow for that choice."
+                )
+        return False
+
+    def _support(self, theta: np.ndarray) -> float:
+        """Return the density-power objective plus the log prior, to which an outlier adds nothing."""
+        total = -self.rest.value(theta[None])[0]
+        for judge in self.judges:
+            power, profile = default_power(judge.term.event_size), judge.profile
+            deviance = judge.deviance(judge.term.at(theta))[1]
+            judge.profile = profile
+            total += judge.term.counts @ np.exp(-power * judge.tightness * deviance) / power
+        return total if np.isfinite(total) else -np.inf
+
+    def _check(self, judge: Judge) -> None:
+        term, width = judge.term, judge.reference.width
+        size = np.median(np.abs(judge.density.z))
+        if not term.discrete and not np.median(width) > max(1e-13 * size, 1e-100):
+            raise ValueError(
+                f"Most rows of '{term.name}' are fitted exactly, because they are tied or the model "
+                "is too flexible, so their noise scale is zero. Fix the noise scale, give it a "
+                "prior that keeps it from zero, or use a discrete distribution."
+            )
+        share = judge.weights.sum() / term.counts.sum()
+        if not share >= 0.4:
+            raise ValueError(
+                f"The model describes only {share:.0%} of the rows of '{term.name}', too few to tell "
+                "outliers from the rest. Check its priors and any fixed noise scale against the data."
+            )

@@ -1,0 +1,62 @@
+"""A first guess at which rows are outliers, with a high breakdown point, for any family."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_postbayes.core.density import Density
+from pymc_postbayes.core.design import regressors
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import Block, positions
+from pymc_postbayes.calibration.roles import Hierarchy
+from pymc_postbayes.losses.base import Bound
+from pymc_postbayes.core.trimmed import standardised_residuals
+
+_CUTOFF = 2.7
+_LENIENT_CUTOFF = 8  # for flexible densities, whose minor modes are no outliers
+
+
+def bulk_rows(density: Density, theta: np.ndarray | None, latent: Sequence[Block]) -> np.ndarray:
+    """Return 1 for the rows near a trimmed regression of z on the predictors' Jacobians at θ.
+
+    Latent effects could fit any row, so each enters only through a shift common to its entries.
+    With no θ, the rows are measured from their own centre.
+    """
+    term = density.term
+    response = density.z.reshape(term.n_rows, -1)
+    if term.discrete:
+        response = np.log(response - min(response.min(), 0) + 0.5)
+    keep = np.ones(term.n_rows, bool)
+    for component, z in enumerate(response.T):
+        design = np.empty((term.n_rows, 0))
+        if theta is not None:
+            design = regressors(term, theta, latent, component)
+        distance = np.abs(standardised_residuals(design, z, term.counts))
+        is_flexible = theta is None or (not term.elementwise and term.event_size == 1)
+        near = distance < (
+            _LENIENT_CUTOFF if is_flexible else _CUTOFF + np.log(term.event_size) / 2
+        )
+        if term.discrete:  # small counts are tied and skewed, so only a large one can stand out
+            near |= density.z < np.quantile(density.z, 0.5) + 5
+        keep &= near
+    return keep * 1.0
+
+
+def own_loss_start(bound: Bound, theta: np.ndarray, hierarchy: Hierarchy) -> np.ndarray:
+    """Return a start for a user's loss, which may be flat wherever it is far from the data.
+
+    Nothing says what its predictors mean, so each is tried as a prediction of y.
+    """
+    term, candidates = bound.term, [theta, bound.term.parameters.probe]
+    fixed = positions([*hierarchy.latent, *hierarchy.scales])
+    for slot, predictor in term.predictors.items() if term.elementwise else ():
+        design = regressors(term, term.parameters.probe, hierarchy.latent, 0)
+        keep = np.abs(standardised_residuals(design, term.values, term.counts)) < _CUTOFF
+        scale = np.var(term.values[keep]) or 1.0
+        squares = Bound(term, (term.y - slot) ** 2).rows(1e6 / scale)
+        objective = Objective([(term, squares)], []).weighted({term: keep * term.counts})
+        candidates.append(
+            objective.descend(theta, np.setdiff1d(predictor.index, fixed), 1e-3).theta[0]
+        )
+    losses = Objective([(term, bound.rows())], []).value(np.array(candidates))
+    return candidates[np.argmin(np.nan_to_num(losses, nan=np.inf))]

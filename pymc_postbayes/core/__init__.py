@@ -1,0 +1,1 @@
+"""What every method shares: the data term, the objective and the weighted minimiser."""

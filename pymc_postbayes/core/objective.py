@@ -1,0 +1,187 @@
+"""The negative log posterior as a function of θ, with a weight on each row."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from pymc_postbayes.core.minimise import Solution, inverse_root, minimise
+from pymc_postbayes.core.parameters import Block, ThetaFunction
+from pymc_postbayes.core.predictor import Predictor
+from pymc_postbayes.core.rows import Rows, add_gram, weighted_sum
+from pymc_postbayes.core.term import DataTerm
+
+type Weights = Mapping[DataTerm, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """The penalty ``slope·δ + ½ δᵀ precision δ``, where δ is ``θ[index] − centre``."""
+
+    index: np.ndarray
+    centre: np.ndarray
+    precision: np.ndarray
+    slope: Any = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """Σ_terms Σ_i w_i loss_i(θ) − prior_weight × Σ log priors + quadratics.
+
+    `weights` maps a term to an array of shape (batch, row), and defaults to the term's counts.
+    """
+
+    losses: Sequence[tuple[DataTerm, Rows]]
+    log_priors: Sequence[ThetaFunction]
+    quadratics: Sequence[Quadratic] = ()
+    prior_weight: float = 1.0
+    weights: Weights = field(default_factory=dict)
+
+    def weighted(self, weights: Weights) -> "Objective":
+        return replace(self, weights={term: np.atleast_2d(w) for term, w in weights.items()})
+
+    def value(self, theta: np.ndarray) -> np.ndarray:
+        at = self._predictors(theta)
+        value = self._quadratics(theta)[0]
+        with np.errstate(all="ignore"):
+            for _, rows, weights in self._weighted_losses():
+                value += weighted_sum(rows.values(at), weights)
+            for prior in self.log_priors:
+                value -= self.prior_weight * prior.value(theta)
+        return value
+
+    def value_and_gradient(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient = self._quadratics(theta)
+        with np.errstate(all="ignore"):
+            data_value, slopes = self._data_terms(self._predictors(theta))
+            value += data_value
+            for predictor, slope in slopes.items():
+                gradient[:, predictor.index] += predictor.pullback(theta, slope)
+            for prior in self.log_priors:
+                logp, slope = prior.value_and_pullback(theta, np.ones(1))
+                value -= self.prior_weight * logp
+                gradient[:, prior.index] -= self.prior_weight * slope
+        return value, gradient
+
+    def hessian(self, theta: np.ndarray, *, exact: bool = False) -> np.ndarray:
+        """Return the Hessian at one θ; unless `exact`, with the predictors taken as linear.
+
+        A loss with a kink has no curvature to differentiate. The outer product of its rows'
+        gradients stands in, which is the same in expectation once the loss is calibrated.
+        """
+        hessian = np.zeros((len(theta), len(theta)))
+        at = self._predictors(theta[None])
+        with np.errstate(all="ignore"):
+            for term, rows, weights in self._weighted_losses():
+                if rows.elementwise and term.kinked:
+                    slopes = rows.slopes(at)
+                    outer = [[left * right for right in slopes] for left in slopes]
+                    add_gram(hessian, theta, rows.predictors, outer, weights[0])
+                else:
+                    rows.add_hessian(hessian, theta, at, weights)
+            for predictor, slope in self._data_terms(at)[1].items() if exact else ():
+                if not predictor.affine:
+                    block = np.ix_(predictor.index, predictor.index)
+                    hessian[block] += predictor.function.hessian(theta, slope[0])
+            for prior in self.log_priors:
+                block = np.ix_(prior.index, prior.index)
+                hessian[block] -= self.prior_weight * prior.hessian(theta, np.ones(()))
+        for quadratic in self.quadratics:
+            hessian[np.ix_(quadratic.index, quadratic.index)] += quadratic.precision
+        return hessian
+
+    def minimise(self, start: np.ndarray, factor: np.ndarray, **options: Any) -> Solution:
+        """Minimise from each row of `start`, under the matching row of the weights."""
+
+        def evaluate(theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            whole = len(which) == len(start)
+            weights = {
+                term: w if whole or len(w) == 1 else w[which] for term, w in self.weights.items()
+            }
+            return replace(self, weights=weights).value_and_gradient(theta)
+
+        return minimise(evaluate, start, factor, **options)
+
+    def descend(
+        self, theta: np.ndarray, moving: np.ndarray | None = None, tolerance: float = 1e-8
+    ) -> Solution:
+        """Minimise over the positions `moving` from a start that may be far off, by Newton steps."""
+        moving = np.arange(len(theta)) if moving is None else moving
+        previous = np.inf
+        for attempt in range(100):
+            factor = np.zeros((len(theta), len(moving)))
+            if len(moving):
+                factor[moving] = inverse_root(self.hessian(theta)[np.ix_(moving, moving)])
+            budget = 8 + min(attempt**2, 200)
+            solution = self.minimise(
+                theta[None], factor, tolerance=tolerance, max_evaluations=budget
+            )
+            theta, value = solution.theta[0], solution.value[0]
+            # Only a fresh Hessian vouches for convergence; an old one may belong to a far place.
+            settled = solution.evaluations[0] == 1 or previous - value < 100 * tolerance
+            if (settled and (solution.converged[0] or attempt > 8)) or not np.isfinite(value):
+                break
+            previous = value
+        return solution
+
+    def components(self, blocks: Sequence[Block]) -> list[tuple[list[Block], "Objective"]]:
+        """Split into objectives in disjoint sets of the variables, which are then independent."""
+        groups = DisjointSet(blocks)
+        scopes = [rows.blocks for _, rows in self.losses] + [f.blocks for f in self.log_priors]
+        covered = [[b for b in blocks if np.isin(b.index, q.index).any()] for q in self.quadratics]
+        for scope in scopes + covered:
+            for block in scope[1:]:
+                groups.merge(scope[0], block)
+        return [
+            (
+                [block for block in blocks if block in group],
+                replace(
+                    self,
+                    losses=[pair for pair in self.losses if not group.isdisjoint(pair[1].blocks)],
+                    log_priors=[f for f in self.log_priors if not group.isdisjoint(f.blocks)],
+                    quadratics=[
+                        q
+                        for q, scope in zip(self.quadratics, covered, strict=True)
+                        if not group.isdisjoint(scope)
+                    ],
+                ),
+            )
+            for group in groups.subsets()
+        ]
+
+    def degree(self, blocks: Collection[Block]) -> float:
+        """Bound the polynomial degree in some variables, with the others held fixed."""
+        parts = [*(rows for _, rows in self.losses), *self.log_priors]
+        return max((part.degree(blocks) for part in parts), default=0)
+
+    def _weighted_losses(self) -> Iterator[tuple[DataTerm, Rows, np.ndarray]]:
+        for term, rows in self.losses:
+            weights = self.weights.get(term, term.counts[None])
+            yield term, rows.weighing(weights), weights
+
+    def _predictors(self, theta: np.ndarray) -> dict[Predictor, np.ndarray]:
+        used = dict.fromkeys(each for _, rows in self.losses for each in rows.predictors)
+        with np.errstate(all="ignore"):
+            return {predictor: predictor.value(theta) for predictor in used}
+
+    def _data_terms(
+        self, at: Mapping[Predictor, np.ndarray]
+    ) -> tuple[Any, dict[Predictor, np.ndarray]]:
+        value, slopes = 0.0, {}
+        for _, rows, weights in self._weighted_losses():
+            total, gradients = rows.total(at, weights)
+            value = value + total
+            for predictor, slope in zip(rows.predictors, gradients, strict=True):
+                slopes[predictor] = slopes[predictor] + slope if predictor in slopes else slope
+        return value, slopes
+
+    def _quadratics(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient = np.zeros(len(theta)), np.zeros(theta.shape)
+        for quadratic in self.quadratics:
+            offset = theta[:, quadratic.index] - quadratic.centre
+            pull = offset @ quadratic.precision
+            value += np.vecdot(offset, quadratic.slope + pull / 2)
+            gradient[:, quadratic.index] += quadratic.slope + pull
+        return value, gradient

@@ -1,0 +1,246 @@
+"""A function with one value for each row of data, evaluated at given predictors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import graph_inputs
+
+from pymc_postbayes.core.parameters import Block, Parameters
+from pymc_postbayes.core.predictor import Predictor, dense, gram
+from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
+from pymc_postbayes.graphs.degree import degree
+from pymc_postbayes.graphs.walk import rebuild, sources
+
+
+class Column:
+    """Data that a row function reads: numbers, and the graph that they came from, if any."""
+
+    def __init__(self, value: Any, graph: Variable | None = None) -> None:
+        self.value = np.asarray(value)
+        self.graph = graph
+
+    @classmethod
+    def from_graph(cls, graph: Variable, parameters: Parameters) -> "Column":
+        return cls(parameters.at(graph, parameters.initial), graph)
+
+
+class Rows:
+    """An `expression` in placeholders, each of which stands for a predictor or a column.
+
+    A scalar expression describes one row. Its columns broadcast as (node, batch, row), and its
+    value is the mean over any quadrature nodes. Otherwise the expression is the vector of all rows.
+    Predictors are passed as a mapping from each `Predictor` to an array of shape (batch, size).
+    """
+
+    def __init__(
+        self,
+        expression: Variable,
+        predictors: Mapping[Variable, Predictor],
+        columns: Mapping[Variable, Column],
+    ) -> None:
+        used = set(graph_inputs([expression]))
+        self.expression = expression
+        self.elementwise = expression.ndim == 0
+        self.slots = {slot: predictor for slot, predictor in predictors.items() if slot in used}
+        self.predictors = list(self.slots.values())
+        self.columns = {slot: column for slot, column in columns.items() if slot in used}
+
+    @cached_property
+    def _function(self) -> Any:
+        kind = ScalarFunction if self.elementwise else ArrayFunction
+        values = {slot: column.value for slot, column in self.columns.items()}
+        return kind(list(self.slots), self.expression, values)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The free variables that the rows depend on."""
+        used = sources(self.expression, list(self.slots))
+        return list(dict.fromkeys(b for slot in used for b in self.slots[slot].function.blocks))
+
+    @property
+    def n_nodes(self) -> int:
+        """How many quadrature nodes each row sums over."""
+        values = [column.value for column in self.columns.values()]
+        return max((len(value) for value in values if value.ndim == 3), default=1)
+
+    def degree(self, blocks: Collection[Block]) -> float:
+        given = {slot: each.function.degree(blocks) for slot, each in self.slots.items()}
+        return degree(self.expression, given)
+
+    def rebound(self, values: Mapping[Variable, np.ndarray]) -> Self:
+        """Return the same function with other numbers in some columns."""
+        other = copy(self)
+        other._function = self._function.rebound(values)
+        other.columns = {
+            slot: Column(values[slot]) if slot in values else column
+            for slot, column in self.columns.items()
+        }
+        return other
+
+    def with_expression(self, expression: Variable, columns: dict[Variable, Column]) -> Self:
+        """Return rows of the same kind and predictors, with another expression."""
+        other = copy(self)
+        vars(other).pop("_function", None)
+        other.expression, other.columns = expression, columns
+        return other
+
+    def weighing(self, weights: np.ndarray) -> Self:
+        """Return the rows under given row weights, which matter only if rows come in pairs."""
+        return self
+
+    def graph(self) -> Variable:
+        """Return the vector of rows as a graph of the model's variables."""
+        outer = {slot: predictor.graph for slot, predictor in self.slots.items()}
+        for slot, column in self.columns.items():
+            value = (
+                column.value[:, 0] if self.elementwise and column.value.ndim == 3 else column.value
+            )
+            outer[slot] = pt.constant(value) if column.graph is None else column.graph
+        if not self.elementwise:
+            return rebuild([self.expression], outer)[0]
+        rows = vectorize_graph(self.expression, outer)
+        return rows.mean(axis=0) if rows.ndim == 2 else rows
+
+    def values(self, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
+        return _over_nodes(self._function.value(*self._arguments(at)))
+
+    def slopes(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
+        """For one row's expression, return its derivative in each predictor."""
+        return [_over_nodes(x) for x in self._function.value_and_gradient(*self._arguments(at))[1:]]
+
+    def curvatures(self, at: Mapping[Predictor, np.ndarray]) -> list[list[np.ndarray]]:
+        """For one row's expression, return its second derivatives in the predictors."""
+        hessian = self._function.hessian(*self._arguments(at))
+        return [[_over_nodes(entry) for entry in row] for row in hessian]
+
+    def total(
+        self, at: Mapping[Predictor, np.ndarray], weights: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the weighted sum over rows, and its gradient in each predictor."""
+        arguments = self._arguments(at)
+        if not self.elementwise:
+            rows, *slopes = self._function.value_and_pullback(*arguments, cotangent=weights)
+            return weighted_sum(rows, weights), slopes[: len(self.predictors)]
+        rows, *slopes = map(_over_nodes, self._function.value_and_gradient(*arguments))
+        return weighted_sum(rows, weights), [
+            weighted_sum(slope, weights)[:, None] if x.shape[1] == 1 else weighted(slope, weights)
+            for x, slope in zip(arguments, slopes, strict=True)
+        ]
+
+    def add_hessian(
+        self,
+        hessian: np.ndarray,
+        theta: np.ndarray,
+        at: Mapping[Predictor, np.ndarray],
+        weights: np.ndarray,
+    ) -> None:
+        """Add the weighted sum's Hessian at one θ, with the predictors taken as linear there."""
+        if self.elementwise:
+            add_gram(hessian, theta, self.predictors, self.curvatures(at), weights[0])
+            return
+        index, tangents = self._tangents(theta)
+        point = [x[0] for x in self._arguments(at)]
+        products = self._function.curvature(*point, cotangent=weights[0], tangents=tangents)
+        hessian[np.ix_(index, index)] += sum(
+            t @ p.T for t, p in zip(tangents, products, strict=True)
+        )
+
+    def row_gradients(self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
+        """Return each row's gradient at one θ, as an array of shape (row, len(θ))."""
+        index, tangents = self._tangents(theta)
+        if self.elementwise:
+            along = sum(t * slope for t, slope in zip(tangents, self.slopes(at), strict=True))
+        else:
+            point = [x[0] for x in self._arguments(at)]
+            along = self._function.pushforward(*point, tangents=tangents)
+        gradients = np.zeros((np.shape(along)[1], len(theta)))
+        gradients[:, index] = np.transpose(along)
+        return gradients
+
+    def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
+        return [at[predictor] for predictor in self.predictors]
+
+    def _tangents(self, theta: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        index = np.unique(np.concatenate([predictor.index for predictor in self.predictors]))
+        tangents = [np.zeros((len(index), predictor.size)) for predictor in self.predictors]
+        for tangent, predictor in zip(tangents, self.predictors, strict=True):
+            tangent[np.searchsorted(index, predictor.index)] = dense(predictor.jacobian(theta)).T
+        return index, tangents
+
+
+class PairedRows(Rows):
+    """Rows that are each a weighted mean over pairs, and so depend on the row weights too."""
+
+    def __init__(
+        self,
+        expression: Variable,
+        predictors: Mapping[Variable, Predictor],
+        columns: Mapping[Variable, Column],
+        weights: Variable,
+    ) -> None:
+        super().__init__(expression, predictors, columns)
+        self._slot, self._weights = weights, columns[weights].value[None]
+
+    @cached_property
+    def _function(self) -> Any:
+        values = {slot: column.value for slot, column in self.columns.items()}
+        return ArrayFunction([*self.slots, self._slot], self.expression, values)
+
+    def weighing(self, weights: np.ndarray) -> Self:
+        other = copy(self)
+        other._function, other._weights = self._function, weights
+        return other
+
+    def row_gradients(self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
+        return 2 * super().row_gradients(theta, at)  # a row is the second of its pairs as well
+
+    def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
+        return [*super()._arguments(at), self._weights]
+
+    def _tangents(self, theta: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        index, tangents = super()._tangents(theta)
+        return index, [*tangents, np.zeros((1, self._weights.shape[1]))]
+
+
+def add_gram(
+    hessian: np.ndarray,
+    theta: np.ndarray,
+    predictors: Sequence[Predictor],
+    entries: Sequence[Sequence[np.ndarray]],
+    weights: np.ndarray,
+) -> None:
+    """Add Σ_i weights_i A_iᵀ M_i A_i, where A_i is row i's Jacobian and M_i its `entries`."""
+    for i, left in enumerate(predictors):
+        for j, right in enumerate(predictors[i:], start=i):
+            scale = weighted(np.ravel(entries[i][j]), weights)
+            block = gram(left.jacobian(theta), scale, right.jacobian(theta))
+            hessian[np.ix_(left.index, right.index)] += block
+            if i != j:
+                hessian[np.ix_(right.index, left.index)] += block.T
+
+
+def weighted(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Multiply, so that a row of weight zero gives zero even where its value has overflowed."""
+    with np.errstate(all="ignore"):
+        product = values * weights
+        return product if np.isfinite(product.sum()) else np.where(weights == 0, 0, product)
+
+
+def weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Sum `weighted` values over the last axis."""
+    with np.errstate(all="ignore"):
+        if np.shape(values)[-1:] == weights.shape[-1:]:
+            total = np.vecdot(values, weights)
+            if np.isfinite(total).all():
+                return total
+        return weighted(values, weights).sum(axis=-1)
+
+
+def _over_nodes(values: np.ndarray) -> np.ndarray:
+    return values.mean(axis=0) if values.ndim == 3 else values

@@ -1,0 +1,364 @@
+"""The data term: a distribution or a loss, its data, and the predictors that link it to θ."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.tensor.math import All
+
+from pymc_postbayes.core import inputs
+from pymc_postbayes.core.parameters import Parameters, ThetaFunction
+from pymc_postbayes.core.predictor import IDENTITY, LOG, LOGIT, Link, Predictor, cancel_link
+from pymc_postbayes.core.recipe import Observation
+from pymc_postbayes.core.rows import Column, Rows
+from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink
+from pymc_postbayes.graphs.degree import degree
+from pymc_postbayes.graphs.program import Program, evaluate
+from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalarise
+from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, sources, unwrap
+
+
+class DataTerm:
+    """One observed variable, as an `expression` for each row in placeholders.
+
+    The expression is the log-density, or the user's loss. Where each row needs only its own entry
+    of each array, it is a scalar graph for one row, and the term is `elementwise`; otherwise it is
+    the vector of all rows. Missing rows hold a copy of another row, and have `counts` of zero.
+    """
+
+    def __init__(self, observation: Observation, parameters: Parameters) -> None:
+        self.observation = observation
+        self.parameters = parameters
+        self.name = observation.name
+        self.predictors: dict[Variable, Predictor] = {}
+        self.columns: dict[Variable, Column] = {}
+
+        data = np.asarray(parameters.at(observation.data, parameters.initial), float)
+        inputs.check_observations(data, self.name)
+        self._whole_y = pt.tensor(dtype="float64", shape=(None,) * data.ndim)
+        rows, conditions = _split_checks(self._build_rows(), self._whole_y)
+        self._read_data(data, rows.ndim)
+        self._check_arguments(rows, conditions, data)
+
+        stops = [unwrap(var) for var in observation.arguments if sources(var, parameters.rvs)]
+        if not observation.recipe.is_distribution or self.is_custom:
+            named = [*parameters.rvs, *parameters.model.deterministics]
+            stops = stops if observation.recipe.is_distribution else sources(rows, named)
+            stops = merge_stops(rows, self._whole_y, stops)
+        try:
+            self._adopt_elementwise(rows, conditions, stops)
+        except NotElementwise:
+            self._adopt_arrays(rows, conditions, stops)
+        if not sources(self.expression, list(self.predictors)):
+            raise ValueError(
+                f"'{self.name}' does not depend on any free variable, so a loss on it does nothing."
+            )
+
+    @cached_property
+    def distribution(self) -> Variable | None:
+        recipe = self.observation.recipe
+        return recipe.template.outputs[0] if recipe.is_distribution else None
+
+    @property
+    def family(self) -> str:
+        """The name of the distribution, for messages."""
+        if self.distribution is None:
+            return "loss"
+        name = type(self.distribution.owner.op).__name__
+        return (
+            "CustomDist"
+            if name.startswith(("CustomDist", "DensityDist"))
+            else name.removesuffix("RV")
+        )
+
+    @property
+    def is_custom(self) -> bool:
+        return self.distribution is not None and self.family == "CustomDist"
+
+    @property
+    def is_normalised(self) -> bool:
+        """Whether the log-density is PyMC's own, and so known to be normalised."""
+        return not self.is_custom
+
+    @property
+    def can_simulate(self) -> bool:
+        """Whether values can be drawn, which a CustomDist with only a logp does not allow."""
+        try:
+            arguments = [
+                pt.constant(self.parameters.at(x, self.parameters.probe))
+                for x in self.observation.arguments
+            ]
+            evaluate(inline([self.observation.recipe.distribution(arguments)])[0])
+        except NotImplementedError:
+            return False
+        return True
+
+    @property
+    def discrete(self) -> bool:
+        return self.distribution is not None and not self.distribution.dtype.startswith("float")
+
+    @cached_property
+    def kinked(self) -> bool:
+        """Whether the expression has a corner in y or, for a loss, in the predictors."""
+        if self.distribution is None:
+            return has_kink(self.expression, list(self.predictors))
+        if self.discrete or self.family in SMOOTH_FAMILIES:
+            return False
+        return has_kink(dissect(self.expression, self.y, discrete=False).interior, [self.y])
+
+    def rows(self, expression: Variable, columns: Mapping[Variable, Column] | None = None) -> Rows:
+        """Bind an expression in this term's placeholders, and in those of further `columns`."""
+        return Rows(expression, self.predictors, {**self.columns, **(columns or {})})
+
+    def column(self, columns: dict[Variable, Column], value: Any) -> Variable:
+        """Add numbers to `columns`, and return their placeholder."""
+        column = Column(np.asarray(value, float))
+        shape = () if self.elementwise else [1 if n == 1 else None for n in column.value.shape]
+        slot = pt.tensor(dtype="float64", shape=shape)
+        columns[slot] = column
+        return slot
+
+    def at(self, theta: np.ndarray) -> dict[Predictor, np.ndarray]:
+        """Evaluate the predictors at one θ or a batch."""
+        return {each: each.value(np.atleast_2d(theta)) for each in self.predictors.values()}
+
+    def varies_by_row(self, predictor: Predictor) -> bool:
+        return predictor.size > 1 and predictor.size % self.n_rows == 0
+
+    def where_valid(self, loss: Variable) -> Variable:
+        """Make a loss infinite where the distribution's parameters are out of range."""
+        if not self.conditions:
+            return loss
+        return pt.switch(reduce(pt.and_, self.conditions), loss, np.inf)
+
+    def distribution_parameters(self, columns: dict[Variable, Column]) -> list[Variable]:
+        """Return the parameters of a plain, elementwise distribution, in placeholders."""
+        node = self.observation.recipe.distribution(self.observation.arguments).owner
+        leaves = dict(self._leaves)
+        found = scalarise(node.op.dist_params(node), leaves, self._whole_y, self._stops)
+        columns.update(
+            {leaves[var]: self._data_column(var) for var in leaves.keys() - self._leaves}
+        )
+        return rebuild(found, self._unlinked)
+
+    def evaluate(
+        self,
+        expression: Variable,
+        theta: np.ndarray,
+        columns: Mapping[Variable, Column] | None = None,
+    ) -> np.ndarray:
+        """Evaluate an expression once, at one θ."""
+        rows = self.rows(expression, columns)
+        program = Program.from_graph([*rows.slots, *rows.columns], inline([expression]))
+        at = [predictor.value(theta[None])[0] for predictor in rows.predictors]
+        return program(*at, *(column.value for column in rows.columns.values()))[0]
+
+    def of_data(
+        self, function: Callable[[Variable], Any], columns: dict[Variable, Column]
+    ) -> Variable:
+        """Apply a user's function to the data, and return the result in this term's placeholders."""
+        y = self._whole_y
+        result = pt.as_tensor(function(y)).astype("float64")
+        if sources(result, self.parameters.rvs):
+            raise ValueError("it depends on a free variable")
+        if result.ndim > y.ndim + (self.event_size > 1):
+            raise ValueError(f"it returned {result.ndim} axes for data with {y.ndim}")
+        self.parameters.at(
+            rebuild([result], {y: pt.constant(self._filled)})[0], self.parameters.initial
+        )
+        if not self.elementwise:
+            return rebuild([result], {y: self._shaped(self.y)})[0]
+        leaves = {y: self.y}
+        try:
+            [result] = scalarise(inline([result]), leaves, y, [])
+        except NotElementwise:
+            raise ValueError("it must treat each value of y on its own") from None
+        del leaves[y]
+        columns.update({slot: self._data_column(var) for var, slot in leaves.items()})
+        return result
+
+    def _build_rows(self) -> Variable:
+        try:
+            return self.observation.recipe.rows(self._whole_y, self.observation.arguments)
+        except (NotImplementedError, RuntimeError) as error:
+            raise ValueError(
+                f"'{self.name}' is a {self.family} with no log-density, which every loss here "
+                "needs. Give it a logp, or write a loss for each row with pb.Potential."
+            ) from error
+
+    def _read_data(self, data: np.ndarray, row_ndim: int) -> None:
+        if row_ndim > data.ndim or (row_ndim == 0 < data.ndim and self.distribution is None):
+            raise ValueError(
+                f"'{self.name}' must give one value for each row, but it gives {row_ndim} axes for "
+                f"data of shape {data.shape}."
+            )
+        self.shape, self._event_shape = data.shape[:row_ndim], data.shape[row_ndim:]
+        self.n_rows, self.event_size = int(np.prod(self.shape)), int(np.prod(self._event_shape))
+        values = data.reshape((self.n_rows, self.event_size) if self._event_shape else -1)
+        self.missing = np.isnan(values).reshape(self.n_rows, -1).any(axis=1)
+        if self.missing.all():
+            raise ValueError(f"'{self.name}' has no complete row: each has a missing value.")
+        if self.missing.any():
+            present = values[~self.missing]
+            values = values.copy()
+            values[self.missing] = (
+                present.min(axis=0) if self.discrete else np.median(present, axis=0)
+            )
+        self.values, self._filled = values, values.reshape(data.shape)
+        counts = inputs.frequencies(self.observation.counts, self.shape, self.name)
+        self.counts = counts.ravel() * ~self.missing
+
+    def _check_arguments(
+        self, rows: Variable, conditions: list[Variable], data: np.ndarray
+    ) -> None:
+        at, theta = self.parameters.at, self.parameters.probe
+        try:
+            values = [at(var, theta) for var in self.observation.arguments]
+            [rows] = rebuild([rows], {self._whole_y: pt.constant(self._filled)})
+            shape = at(rows, theta).shape
+        except (ValueError, IndexError, AssertionError) as error:
+            raise ValueError(
+                f"The parameters of '{self.name}' do not match its data of shape {data.shape}: {error}"
+            ) from None
+        if shape != self.shape:
+            raise ValueError(
+                f"The parameters of '{self.name}' broadcast to shape {shape}, but its data have "
+                f"shape {data.shape}. Give both one entry for each row; ravel a column vector."
+            )
+        for value in values:
+            if (
+                value.dtype.kind == "f"
+                and np.isnan(value).any()
+                and np.isnan(at(rows, self.parameters.initial)).any()
+            ):
+                raise ValueError(
+                    f"A parameter of '{self.name}' is NaN at position {inputs.first(np.isnan(value))}. "
+                    "Look for missing or infinite covariates, and drop or impute those rows."
+                )
+        for condition in conditions:
+            if not sources(condition, self.parameters.rvs) and not at(condition, theta).all():
+                raise ValueError(f"'{self.name}' has a fixed parameter outside its valid range.")
+
+    def _adopt_elementwise(
+        self, rows: Variable, conditions: list[Variable], stops: Sequence[Variable]
+    ) -> None:
+        if self._event_shape:
+            raise NotElementwise
+        leaves = {self._whole_y: pt.dscalar("y")}
+        conditions = [var for var in conditions if sources(var, self.parameters.rvs)]
+        expression, *conditions = scalarise([rows, *conditions], leaves, self._whole_y, stops)
+        self.elementwise = True
+        self.y = leaves.pop(self._whole_y)
+        self.columns[self.y] = Column(self.values, self._data_graph())
+
+        self._leaves, self._stops = leaves, stops
+        self._unlinked: dict[Variable, Variable] = {}
+        for var, slot in leaves.items():
+            if not sources(var, self.parameters.rvs):
+                self.columns[slot] = self._data_column(var)
+                continue
+            own = [c for c in conditions if sources(c, list(leaves.values())) == [slot]]
+            link = self._choose_link(var, slot, expression, own)
+            if link is not IDENTITY:
+                conditions = [c for c in conditions if c not in own]
+            linked = pt.dscalar()
+            self._unlinked[slot] = link.inverse(linked)
+            self._add_predictor(linked, var, link, self._per_row)
+        self.expression, *self.conditions = rebuild([expression, *conditions], self._unlinked)
+
+    def _adopt_arrays(
+        self, rows: Variable, conditions: list[Variable], stops: Sequence[Variable]
+    ) -> None:
+        self.elementwise = False
+        self.y = pt.tensor("y", dtype="float64", shape=(None,) * self.values.ndim)
+        self.columns[self.y] = Column(self.values)
+        replace = {self._whole_y: self._shaped(self.y)}
+        for var in sources(rows, [*stops, *self.parameters.rvs]):
+            slot = pt.dvector()
+            self._add_predictor(slot, var, IDENTITY, pt.ravel)
+            shape = self.parameters.at(var, self.parameters.initial).shape
+            replace[var] = pt.specify_shape(slot.reshape(shape), shape)
+        conditions = [var.all() for var in conditions if sources(var, self.parameters.rvs)]
+        graphs = rebuild([rows.ravel(), *conditions], replace)
+        # What remains of the model's variables is used only for its shape, or is observed.
+        for var in set(ancestors(graphs)).intersection(self.parameters.model.basic_RVs):
+            replace[var] = pt.constant(self.parameters.at(var, self.parameters.initial))
+        self.expression, *self.conditions = rebuild([rows.ravel(), *conditions], replace)
+
+    def _add_predictor(
+        self, slot: Variable, var: Variable, link: Link, flatten: Callable[[Variable], Variable]
+    ) -> None:
+        in_values = self.parameters.in_values(var)
+        linked = cancel_link(link, in_values, self.parameters)
+        linked = link.forward(in_values) if linked is None else linked
+        function = ThetaFunction(self.parameters, flatten(linked))
+        self.predictors[slot] = Predictor(flatten(link.forward(var)), function)
+
+    def _choose_link(
+        self, var: Variable, slot: Variable, expression: Variable, conditions: list[Variable]
+    ) -> Link:
+        if degree(expression, {slot: 1}) <= 2 or not self.observation.recipe.is_distribution:
+            return IDENTITY
+        if not conditions:
+            is_positive = cancel_link(LOG, self.parameters.in_values(var), self.parameters)
+            return LOG if is_positive is not None and self.is_custom else IDENTITY
+        probes = np.array([-1e9, -1e-9, 1e-9, 1 - 1e-9, 1 + 1e-9, 1e9])
+        valid = np.all(Program.from_graph([slot], conditions)(probes), axis=0).astype(int).tolist()
+        value = self.parameters.at(var, self.parameters.probe)
+        if np.any(value == 0):
+            return IDENTITY
+        return (
+            LOG
+            if valid == [0, 0, 1, 1, 1, 1]
+            else LOGIT
+            if valid == [0, 0, 1, 1, 0, 0]
+            else IDENTITY
+        )
+
+    def _data_graph(self) -> Variable | None:
+        return None if self.missing.any() else self.observation.data.astype("float64").ravel()
+
+    def _data_column(self, var: Variable) -> Column:
+        graph = self._per_row(var if var.dtype == "bool" else var.astype("float64"))
+        return Column.from_graph(graph, self.parameters)
+
+    def _per_row(self, var: Variable) -> Variable:
+        """Flatten to one entry for each row, or to a single entry that all rows share."""
+        if all(var.type.broadcastable):
+            return var.dimshuffle("x")
+        if len(self.shape) == 1:
+            return var.ravel() if var.ndim > 1 else var
+        return pt.broadcast_to(var, self.observation.data.shape).ravel()
+
+    def _shaped(self, y: Variable) -> Variable:
+        return y if self.values.shape == self._filled.shape else y.reshape(self._filled.shape)
+
+
+def _split_checks(rows: Variable, y: Variable) -> tuple[Variable, list[Variable]]:
+    """Take PyMC's checks on parameters out of a log-density, as a list of conditions."""
+    conditions: list[Variable] = []
+    on_data = dependents([rows], [y])
+
+    def collect(var: Variable) -> None:
+        if isinstance(operation(var), All | MakeVector | ScalarFromTensor):
+            for part in var.owner.inputs:
+                collect(part)
+        else:
+            conditions.append(var)
+
+    def rule(node: Apply, new: list[Variable]) -> list[Variable] | None:
+        if isinstance(node.op, CheckParameterValue) and on_data.isdisjoint(node.inputs[1:]):
+            for condition in new[1:]:
+                collect(condition)
+            return new[:1]
+        return None
+
+    outside = [var for var in ancestors([rows]) if var not in on_data]
+    [rows] = rebuild([rows], {}, rule, outside)
+    return inline([rows], outside)[0], conditions

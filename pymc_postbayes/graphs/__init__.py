@@ -1,0 +1,1 @@
+"""Tools for PyTensor graphs: reading their structure, and running them without compiling."""

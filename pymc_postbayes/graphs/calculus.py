@@ -1,0 +1,176 @@
+"""Values and derivatives of a graph, for a batch of inputs at once.
+
+Deriving a graph costs more than running it, so derived programs are cached by structure: a second
+model of the same form reuses them, whatever its data.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import grad, pullback, pushforward
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import graph_inputs
+
+from pymc_postbayes.graphs.program import Program, evaluate
+from pymc_postbayes.graphs.walk import inline
+
+# From (varying inputs, output) to (the program's inputs, its outputs).
+type Derivation = Callable[[list[Variable], Variable], tuple[list[Variable], list[Variable]]]
+
+_SMALL_CONSTANT = 8  # shapes and axes, which vectorising has to see
+
+
+def derivative(output: Variable, wrt: Variable | list[Variable]) -> Any:
+    """Differentiate the sum of `output`; the result is zero where it does not depend on `wrt`."""
+    total = output.sum() if output.ndim else output
+    return grad(total, wrt, disconnected_inputs="ignore", return_disconnected="zero")
+
+
+class _Function:
+    """A graph of some varying inputs, with the values of all its other inputs."""
+
+    def __init__(
+        self, inputs: Sequence[Variable], output: Variable, fixed: Mapping[Variable, Any]
+    ) -> None:
+        [output] = inline([output], inputs)
+        others = [
+            var
+            for var in graph_inputs([output], blockers=inputs)
+            if var not in inputs and (var in fixed or _is_data(var))
+        ]
+        self._values = {var: fixed[var] if var in fixed else evaluate(var) for var in others}
+        self._graph = FrozenFunctionGraph.from_io([*inputs, *others], [output])
+        self._programs: dict[Any, Program] = {}
+
+    def rebound(self, fixed: Mapping[Variable, Any]) -> Self:
+        """Return the same function with other values for some fixed inputs."""
+        other = copy(self)
+        other._values = {var: fixed.get(var, value) for var, value in self._values.items()}
+        other._programs = {}
+        return other
+
+    def _program(self, derive: Derivation, batched: slice | None) -> Program:
+        key = derive, batched
+        if key not in self._programs:
+            derived = _derive(self._graph, len(self._values), derive, batched)
+            self._programs[key] = derived.given(dict(enumerate(self._values.values())))
+        return self._programs[key]
+
+
+class ScalarFunction(_Function):
+    """A function of scalars, applied to arrays that broadcast against each other."""
+
+    def value(self, *x: np.ndarray) -> np.ndarray:
+        return self._program(_value, None)(*x)[0]
+
+    def value_and_gradient(self, *x: np.ndarray) -> list[np.ndarray]:
+        """Return the value, then each partial derivative."""
+        return self._program(_value_and_gradient, None)(*x)
+
+    def hessian(self, *x: np.ndarray) -> list[list[np.ndarray]]:
+        upper = iter(self._program(_upper_hessian, None)(*x))
+        entries = {(i, j): next(upper) for i in range(len(x)) for j in range(i, len(x))}
+        return [[entries[min(i, j), max(i, j)] for j in range(len(x))] for i in range(len(x))]
+
+
+class ArrayFunction(_Function):
+    """A function of arrays. Results, and arguments unless noted, have a leading batch axis."""
+
+    def value(self, *x: np.ndarray) -> np.ndarray:
+        return self._run(_value, x, ())[0]
+
+    def value_and_pullback(self, *x: np.ndarray, cotangent: np.ndarray) -> list[np.ndarray]:
+        """Return the value, then the gradient of ⟨cotangent, value⟩ in each input."""
+        return self._run(_value_and_pullback, (*x, cotangent), ())
+
+    def pushforward(self, *x: np.ndarray, tangents: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the derivative at one unbatched point along a batch of directions."""
+        return self._run(_pushforward, tangents, x)[0]
+
+    def curvature(
+        self, *x: np.ndarray, cotangent: np.ndarray, tangents: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Multiply a batch of directions by the Hessian of ⟨cotangent, value⟩ at one point."""
+        return self._run(_curvature, tangents, (*x, cotangent))
+
+    def _run(
+        self, derive: Derivation, batch: Sequence[np.ndarray], single: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        size = max(len(x) for x in batch)
+        batch = [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in batch]
+        results = self._program(derive, slice(len(single), None))(*single, *batch)
+        return [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in results]
+
+
+def _is_data(var: Variable) -> bool:
+    if isinstance(var, Constant):
+        return isinstance(var.data, np.ndarray) and var.data.size > _SMALL_CONSTANT
+    return isinstance(var, SharedVariable)
+
+
+@lru_cache(maxsize=512)
+def _derive(
+    graph: FrozenFunctionGraph, n_fixed: int, derive: Derivation, batched: slice | None
+) -> Program:
+    roots = [var.type() for var in graph.inputs]
+    varying, fixed = roots[: len(roots) - n_fixed], roots[len(roots) - n_fixed :]
+    [output] = graph.bind(roots)
+    if batched is None:
+        [output] = simplify([output])  # first, so that the stable form is what is differentiated
+        inputs, outputs = derive(varying, output)
+        return Program.from_graph([*fixed, *inputs], simplify(outputs))
+    inputs, outputs = derive(varying, output)
+    outputs = inline(outputs)
+    batch = {
+        var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs[batched]
+    }
+    vectorised = vectorize_graph(outputs, batch)
+    outputs = [
+        pt.atleast_Nd(new, n=old.ndim + 1) for old, new in zip(outputs, vectorised, strict=True)
+    ]
+    return Program.from_graph([*fixed, *(batch.get(var, var) for var in inputs)], inline(outputs))
+
+
+def simplify(outputs: list[Variable]) -> list[Variable]:
+    """Return shorter, numerically stable forms of graphs, on the same inputs."""
+    return rewrite_graph(outputs, include=("canonicalize", "stabilize"), clone=True)
+
+
+def _value(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    return x, [f]
+
+
+def _value_and_gradient(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    return x, [f, *derivative(f, x)]
+
+
+def _upper_hessian(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    slopes = simplify(derivative(f, x))
+    return x, [entry for i, slope in enumerate(slopes) for entry in derivative(slope, x[i:])]
+
+
+def _value_and_pullback(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    cotangent = f.type()
+    return [*x, cotangent], [f, *pullback(f, x, cotangent, disconnected_inputs="ignore")]
+
+
+def _pushforward(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    tangents = [var.type() for var in x]
+    return [*x, *tangents], [pushforward(f, x, tangents, disconnected_outputs="ignore")]
+
+
+def _curvature(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
+    cotangent, tangents = f.type(), [var.type() for var in x]
+    slopes = pullback(f, x, cotangent, disconnected_inputs="ignore")
+    along = pt.add(
+        *((slope * tangent).sum() for slope, tangent in zip(slopes, tangents, strict=True))
+    )
+    return [*x, cotangent, *tangents], derivative(along, x)

@@ -1,0 +1,182 @@
+"""Running a graph with NumPy.
+
+Compiling a graph takes seconds, far more than most fits here. PyTensor's Python linker starts at
+once, but it refuses to broadcast at run time and calls some scalar Ops entry by entry. A Program
+broadcasts freely, so one scalar graph serves any number of rows, draws and quadrature nodes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.utils import import_func_from_string
+from scipy import special
+
+type Step = tuple[Callable[..., Sequence[Any]], tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps that read and write numbered registers, some of which are `known` in advance."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    steps: tuple[Step, ...]
+    known: Mapping[int, Any]
+
+    @classmethod
+    def from_graph(cls, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> "Program":
+        """Translate a graph. Repeated work is merged, and shared variables are read now."""
+        registers = {var: i for i, var in enumerate(inputs)}
+        known: dict[int, Any] = {}
+        merged: dict[Any, tuple[int, ...]] = {}
+        steps: list[Step] = []
+
+        def register(var: Variable) -> int:
+            if var not in registers:
+                registers[var] = len(registers)
+                known[registers[var]] = _stored_value(var)
+            return registers[var]
+
+        for node in toposort(outputs, blockers=inputs):
+            reads = tuple(register(var) for var in node.inputs)
+            if (node.op, reads) not in merged:
+                merged[node.op, reads] = tuple(len(registers) + i for i in range(node.nout))
+                steps.append((_implementation(node), reads, merged[node.op, reads]))
+            for var, written in zip(node.outputs, merged[node.op, reads], strict=True):
+                registers[var if var not in registers else object()] = written
+        results = tuple(register(var) for var in outputs)
+        return cls(tuple(range(len(inputs))), results, tuple(steps), known).given({})
+
+    def given(self, values: Mapping[int, Any]) -> "Program":
+        """Fix the inputs at some positions, and do once all the work that needs no others."""
+        known = {**self.known, **{self.inputs[i]: value for i, value in values.items()}}
+        steps = []
+        with np.errstate(all="ignore"):
+            for function, reads, writes in self.steps:
+                if all(i in known for i in reads):
+                    known.update(zip(writes, function(*(known[i] for i in reads)), strict=True))
+                else:
+                    steps.append((function, reads, writes))
+        needed = {i for _, reads, _ in steps for i in reads}.union(self.outputs)
+        inputs = tuple(register for i, register in enumerate(self.inputs) if i not in values)
+        known = {i: value for i, value in known.items() if i in needed}
+        return Program(inputs, self.outputs, tuple(steps), known)
+
+    def __post_init__(self) -> None:
+        # Dropping each array after its last use lets the allocator reuse warm memory.
+        last_use = {i: k for k, (_, reads, _) in enumerate(self.steps) for i in reads}
+        expiring: list[list[int]] = [[] for _ in self.steps]
+        for i, k in last_use.items():
+            if i not in self.outputs:
+                expiring[k].append(i)
+        object.__setattr__(self, "_plan", tuple(zip(self.steps, expiring, strict=True)))
+
+    def __call__(self, *arguments: Any) -> list[np.ndarray]:
+        values = dict(self.known)
+        values.update(zip(self.inputs, arguments, strict=True))
+        with np.errstate(all="ignore"):
+            for (function, reads, writes), expired in self._plan:  # type: ignore[attr-defined]
+                values.update(zip(writes, function(*[values[i] for i in reads]), strict=True))
+                for i in expired:
+                    del values[i]
+        return [np.asarray(values[i]) for i in self.outputs]
+
+
+def evaluate(output: Variable) -> np.ndarray:
+    """Return the value of a graph that has no inputs."""
+    return Program.from_graph([], [output])()[0]
+
+
+def _stored_value(var: Variable) -> Any:
+    if isinstance(var, Constant):
+        return var.data
+    if isinstance(var, SharedVariable):
+        return var.get_value(borrow=True)
+    raise ValueError(f"The graph needs a value for {var}.")
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _power(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    return x ** (exponent.item() if np.ndim(exponent) == 0 else exponent)
+
+
+_MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
+    ps.Add: lambda *x: reduce(np.add, x),
+    ps.Mul: lambda *x: reduce(np.multiply, sorted(x, key=np.size)),
+    ps.Pow: _power,
+    ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    ps.Clip: np.clip,
+    ps.Softplus: _softplus,
+    ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    ps.TriGamma: lambda x: special.zeta(2, x),
+}
+
+
+def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
+    op = node.op
+    if isinstance(op, Elemwise):
+        return _elementwise(node)
+    if isinstance(op, Blockwise) and isinstance(op.core_op, Dot):
+        return _matmul
+    return _through_pytensor(node)
+
+
+def _elementwise(node: Apply) -> Callable[..., Sequence[Any]]:
+    scalar_op, dtype = node.op.scalar_op, node.outputs[0].dtype
+    # PyTensor gives log(3) half precision, because 3 fits in one byte.
+    dtype = "float64" if dtype.startswith("float") else dtype
+    if isinstance(scalar_op, ps.Cast):
+        return lambda x: (np.asarray(x, dtype),)
+    function = _MISSING_OR_SLOW.get(type(scalar_op))
+    if function is None and getattr(scalar_op, "nfunc_spec", None):
+        function = import_func_from_string(scalar_op.nfunc_spec[0])
+    if function is None:
+        entrywise = np.vectorize(scalar_op.impl, otypes=[out.dtype for out in node.outputs])
+        return entrywise if node.nout > 1 else lambda *x: (entrywise(*x),)
+    promote = dtype == "float64" and not isinstance(scalar_op, ps.Switch | ps.Second)
+    if promote and any(var.dtype != dtype for var in node.inputs):
+        return lambda *x: (function(*[np.asarray(each, dtype) for each in x]),)
+    return lambda *x: (function(*x),)
+
+
+def _matmul(left: np.ndarray, right: np.ndarray) -> Sequence[np.ndarray]:
+    if left.ndim == 3 and len(left) == 1 and right.shape[-1] == 1:
+        return ((right[..., 0] @ left[0].T)[..., None],)  # one matrix product for the whole batch
+    return (left @ right,)
+
+
+def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:
+    if not hasattr(node.op, "fgraph") or isinstance(node.op, Blockwise):
+
+        def perform(*arguments: Any) -> Sequence[Any]:
+            storage: list[list[Any]] = [[None] for _ in node.outputs]
+            node.op.perform(node, [_as_array(x) for x in arguments], storage)
+            return [cell[0] for cell in storage]
+
+        return perform
+
+    # An Op with an inner graph, such as a scan, has to be compiled.
+    inputs = [var.type() for var in node.inputs]
+    compiled = pytensor.function(
+        inputs, node.op.make_node(*inputs).outputs, on_unused_input="ignore"
+    )
+    return lambda *arguments: compiled(*[_as_array(x) for x in arguments])
+
+
+def _as_array(x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, np.floating | np.bool_) else x

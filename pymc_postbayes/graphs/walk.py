@@ -1,0 +1,91 @@
+"""Walking and rebuilding graphs."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+
+
+def operation(var: Variable) -> object:
+    """Return the Op that made `var`, or its scalar Op if that is elementwise."""
+    if var.owner is None:
+        return None
+    op = var.owner.op
+    return op.scalar_op if isinstance(op, Elemwise) else op
+
+
+def dependents(outputs: Sequence[Variable], roots: Iterable[Variable]) -> set[Variable]:
+    """Return the variables under `outputs` whose values, not just shapes, depend on `roots`."""
+    found = set(roots)
+    for node in toposort(outputs, blockers=list(found)):
+        if not isinstance(node.op, Shape | Shape_i) and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def sources(output: Variable, roots: Sequence[Variable]) -> list[Variable]:
+    """Return those of `roots` that the value of `output` depends on directly."""
+    seen, pending, ends = set(), [output], set(roots)
+    while pending:
+        var = pending.pop()
+        if var not in seen:
+            seen.add(var)
+            if var not in ends and var.owner and not isinstance(var.owner.op, Shape | Shape_i):
+                pending.extend(var.owner.inputs)
+    return [root for root in roots if root in seen]
+
+
+def unwrap(var: Variable) -> Variable:
+    """Skip views, shape annotations and leading axes of length one."""
+    while var.owner is not None:
+        op = var.owner.op
+        pads_left = isinstance(op, DimShuffle) and op.is_left_expand_dims
+        if not (pads_left or isinstance(op, ViewOp | SpecifyShape)):
+            break
+        var = var.owner.inputs[0]
+    return var
+
+
+def rebuild(
+    outputs: Sequence[Variable],
+    replace: Mapping[Variable, Variable],
+    rule: Callable[[Apply, list[Variable]], Sequence[Variable] | None] | None = None,
+    blockers: Collection[Variable] = (),
+) -> list[Variable]:
+    """Copy a graph with substitutions, leaving the original and every unaffected node as they are.
+
+    `rule` may return the outputs of a node from its new inputs. Unlike ``graph_replace``, this
+    never clones what lies above a replacement, so model variables keep their identity.
+    """
+    new = dict(replace)
+    for node in toposort(outputs, blockers=[*replace, *blockers]):
+        inputs = [new.get(var, var) for var in node.inputs]
+        made = rule(node, inputs) if rule else None
+        if made is None and any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
+            made = node.clone_with_new_inputs(inputs, strict=False).outputs
+        for old, var in zip(node.outputs, made or (), strict=False):
+            new.setdefault(old, var)
+    return [new.get(var, var) for var in outputs]
+
+
+def inline(outputs: Sequence[Variable], blockers: Collection[Variable] = ()) -> list[Variable]:
+    """Expand inner graphs, and turn PyMC's parameter checks into a log-density of −∞."""
+
+    def rule(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
+        if isinstance(node.op, OpFromGraph) and node.op.is_inline:
+            return inline(node.op.fgraph.bind(inputs), inputs)
+        if isinstance(node.op, CheckParameterValue) and node.op.can_be_replaced_by_ninf:
+            return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
+        if isinstance(node.op, CheckAndRaise):
+            return inputs[:1]
+        return None
+
+    return rebuild(outputs, {}, rule, blockers)

@@ -1,0 +1,1 @@
+"""Drawing from a generalised posterior: exactly, by MCMC, or by the bootstrap."""

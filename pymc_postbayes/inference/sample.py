@@ -1,0 +1,144 @@
+"""Sampling a generalised posterior, exactly where that is possible."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.util import get_random_generator
+
+from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.core.inputs import count
+from pymc_postbayes.core.parameters import Parameters
+from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.inference.analytic import NotAnalytic, draw_exactly
+from pymc_postbayes.inference.result import Result
+from pymc_postbayes.model.observations import build_posterior, find_observations, with_losses
+from pymc_postbayes.model.rewrite import as_model
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    loss: Any = None,
+    learning_rate: Any = None,
+    method: Literal["auto", "analytic", "mcmc"] = "auto",
+    frequency_weights: Any = None,
+    chains: int | None = 4,
+    random_seed: Any = None,
+    var_names: Sequence[str] | None = None,
+    initvals: Any = None,
+    model: pm.Model | None = None,
+    **kwargs: Any,
+) -> xr.DataTree:
+    """Draw from the posterior prior × exp(−`learning_rate` × Σ_i loss_i).
+
+    The draws are exact and independent when the posterior is Gaussian given at most two scalars,
+    as in linear regression and the random-intercept model. Otherwise they come from ``pm.sample``.
+
+    Parameters
+    ----------
+    draws : int, default 1000
+        The number of draws in each chain.
+    loss : loss or dict, optional
+        One loss for all observed variables, or a mapping from their names to losses. By default,
+        those that the model declares with `Potential`. There must be at least one.
+    learning_rate : float, "auto" or dict, optional
+        By default the declared rate, or else 1 for `LogLoss` and "auto" for the others. A number
+        gives exactly the formula. "auto" calibrates the spread of every parameter, and keeps the
+        posterior off the plateau of a bounded loss.
+    method : {"auto", "analytic", "mcmc"}, default "auto"
+        "analytic" raises an error if there is no exact sampler.
+    frequency_weights : array_like or dict, optional
+        How many times each row counts.
+    chains, random_seed, var_names, initvals, model
+        As in ``pm.sample``. The model is not changed.
+    **kwargs
+        For ``pm.sample``, such as `tune`, `cores`, `progressbar`, `backend` and `target_accept`.
+        Exact draws have no use for them.
+
+    Returns
+    -------
+    xarray.DataTree
+        As from ``pm.sample``, with the groups `robust_weight` and `calibration` besides.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", 0, 100)
+    ...     sigma = pm.HalfNormal("sigma", 50)
+    ...     time = pm.Normal("time", mu, sigma, observed=pb.datasets.newcomb()["time"])
+    ...     fit = pb.sample(loss=pb.WSM(), random_seed=1)
+    >>> fit.posterior.attrs["inference_method"]
+    'analytic'
+    >>> np.flatnonzero(fit.robust_weight["time"] < 0.1)
+    array([ 1, 53])
+    """
+    began = time.perf_counter()
+    if method not in ("auto", "analytic", "mcmc"):
+        raise ValueError(f'method must be "auto", "analytic" or "mcmc", not {method!r}.')
+    if unknown := sorted(set(kwargs) - _MCMC_OPTIONS):
+        raise TypeError(f"pb.sample does not take {unknown}.")
+    draws, chains = count(draws, "draws"), count(4 if chains is None else chains, "chains")
+    model, rng = pm.modelcontext(model).root, get_random_generator(random_seed)
+    observations = with_losses(find_observations(model), loss, learning_rate, frequency_weights)
+    first_initvals = initvals if initvals is None or isinstance(initvals, Mapping) else initvals[0]
+    posterior = build_posterior(model, observations, first_initvals)
+    result = Result(posterior, var_names)
+
+    if method != "mcmc":
+        try:
+            theta = draw_exactly(posterior, chains * draws, rng)
+        except NotAnalytic as reason:
+            if method == "analytic":
+                raise ValueError(
+                    f'The posterior has no exact sampler: {reason}. Use method="auto".'
+                ) from None
+        else:
+            tree = result.from_draws(theta, chains, {"diverging": np.zeros(len(theta), bool)})
+            elapsed = time.perf_counter() - began
+            return result.complete(
+                tree, "analytic", np.median(theta, axis=0), rng, sampling_time=elapsed
+            )
+
+    tree = _run_mcmc(
+        posterior, result, initvals, draws=draws, chains=chains, random_seed=rng, **kwargs
+    )
+    return result.complete(tree, "mcmc", _centre(posterior, tree), rng)
+
+
+_MCMC_OPTIONS = {
+    *("tune", "cores", "blas_cores", "progressbar", "progressbar_theme", "quiet", "backend"),
+    *("compile_kwargs", "nuts_sampler", "nuts", "target_accept", "init", "n_init", "mp_ctx"),
+    *("discard_tuned_samples", "compute_convergence_checks", "jitter_max_retries", "callback"),
+}
+
+
+def _run_mcmc(posterior: Posterior, result: Result, initvals: Any, **options: Any) -> xr.DataTree:
+    parameters = posterior.parameters
+    is_robust = any(each.term.observation.loss != LogLoss() for each in posterior.resolved)
+    if initvals is None and is_robust and parameters.is_continuous:
+        # From the prior's centre, a chain could start on the plateau of a bounded loss.
+        initvals = {
+            block.name: parameters.at(block.rv, posterior.start) for block in parameters.blocks
+        }
+    elif isinstance(initvals, Mapping):
+        initvals = {getattr(key, "name", key): value for key, value in initvals.items()}
+    names = list(dict.fromkeys([*result.computed, *(block.name for block in parameters.blocks)]))
+    model = as_model(posterior, guard_data=False)
+    return pm.sample(model=model, initvals=initvals, var_names=names, **options)
+
+
+def _centre(posterior: Posterior, tree: xr.DataTree) -> np.ndarray:
+    """Return the θ of one typical draw."""
+    draws = tree["posterior"].to_dataset().stack(sample=("chain", "draw"))
+    values = {
+        block.name: np.moveaxis(draws[block.name].values, -1, 0)
+        for block in posterior.parameters.blocks
+    }
+    flat = np.hstack([x.reshape(len(x), -1) for x in values.values()]).astype(float)
+    distance = np.abs((flat - np.median(flat, axis=0)) / (flat.std(axis=0) + 1e-300)).sum(axis=1)
+    point = {name: x[np.argmin(distance)] for name, x in values.items()}
+    return Parameters(posterior.model, posterior.rvs, point).initial

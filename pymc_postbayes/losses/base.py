@@ -1,0 +1,78 @@
+"""What every loss provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_postbayes.core.density import Density
+from pymc_postbayes.core.rows import Column, Rows
+from pymc_postbayes.core.term import DataTerm
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A loss on one term: an expression for the rows, and the further columns that it reads.
+
+    `weight` is an expression for each row's weight, if the loss has its own. `settings` are the
+    numbers that the loss chose from the data, for the record.
+    """
+
+    term: DataTerm
+    expression: Variable
+    columns: dict[Variable, Column] = field(default_factory=dict)
+    weight: Variable | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def rows(self, rate: Any = 1.0) -> Rows:
+        """Return the rows times `rate`, and infinite where the parameters are invalid."""
+        columns = dict(self.columns)
+        scaled = self.term.column(columns, rate) * self.expression
+        return self.term.rows(self.term.where_valid(scaled), columns)
+
+    def weights(self, theta: np.ndarray) -> np.ndarray | None:
+        if self.weight is None:
+            return None
+        weights = np.ravel(self.term.evaluate(self.weight, theta, self.columns))
+        return np.broadcast_to(weights / max(np.nanmax(weights), 1), self.term.n_rows)
+
+
+class Loss(ABC):
+    """A loss that takes the place of a data term's negative log-likelihood."""
+
+    needs_normaliser: ClassVar[bool] = False
+    """Whether a CustomDist's log-density must be taken as normalised."""
+
+    @property
+    def default_rate(self) -> Any:
+        return "auto"
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether the loss treats every row alike, relative to that row's own distribution."""
+        return True
+
+    @property
+    def sums_over_rows(self) -> bool:
+        return True
+
+    def needs_pilot(self, term: DataTerm) -> bool:
+        """Say whether the loss itself, apart from its learning rate, depends on a robust fit."""
+        return False
+
+    def density(self, term: DataTerm) -> Density | None:
+        """Analyse the term's distribution, and refuse it if the loss is not valid there."""
+        density = Density(
+            term, getattr(self, "support", None), self.needs_normaliser or term.is_normalised
+        )
+        self.check(density)
+        return density
+
+    def check(self, density: Density) -> None:  # noqa: B027
+        """Raise a ValueError that names the cause, if the loss is not valid for this density."""
+
+    @abstractmethod
+    def bind(self, term: DataTerm, density: Any, reference: Any) -> Bound:
+        """Build the loss on a term, given its `Density` and, if it needs a pilot, a `Reference`."""

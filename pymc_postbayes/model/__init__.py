@@ -1,0 +1,1 @@
+"""Models with losses: declaring them, finding them again, and rewriting the model."""
