@@ -15,9 +15,9 @@ from pymc_postbayes.graphs.calculus import derivative
 from pymc_postbayes.losses.base import Bound
 from pymc_postbayes.losses.wsm import score_matching, unit_free
 
-# The pilot keeps a row whole while its weight exceeds 0.1 and drops it below 0.03. These are the
-# chances that a Normal row falls so low, which carry the rule to more dimensions.
-_KEPT_TAIL, _DROPPED_TAIL = 6.9e-4, 2.8e-5
+# The pilot drops a row beyond 3.8 sds and takes it back within 3.4, where its weight is 0.1. The gap
+# stops a few near outliers from vouching for each other. As tail chances, these suit any dimension.
+_RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
 
 
@@ -101,17 +101,17 @@ class Judge:
         self.tightness = self._match_tightness(share * deviance)
         power = self.tightness * share
         width = self._width(at) / np.sqrt(self.tightness)
-        keep = self.flat_top(power * deviance)
+        keep = self.is_plausible(power * deviance)
         mode = self.profile.mode if self.profile else self._modes
         self.reference = Reference(
             theta, at, fitted, mode, self.profile, peak, deviance, power, width, keep
         )
         return keep
 
-    def flat_top(self, deviance: np.ndarray) -> np.ndarray:
-        """Return 1 for a plausible deviance and 0 for an implausible one, with a ramp between."""
-        kept, dropped = special.gammainccinv(self.term.event_size / 2, [_KEPT_TAIL, _DROPPED_TAIL])
-        return np.clip((dropped - deviance) / (dropped - kept), 0, 1)
+    def is_plausible(self, deviance: np.ndarray) -> np.ndarray:
+        """Return 1 for each row to keep, and 0 for each to drop."""
+        back, out = special.gammainccinv(self.term.event_size / 2, [_RETURN_TAIL, _DROP_TAIL])
+        return (deviance < np.where(self.keep > 0.5, out, back)) * 1.0
 
     def deviance(self, at: At) -> tuple[np.ndarray, np.ndarray]:
         """Return the height of each row's density at its mode, and how far below it the row lies."""

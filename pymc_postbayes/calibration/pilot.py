@@ -15,7 +15,7 @@ from pymc_postbayes.core.parameters import Parameters, positions
 from pymc_postbayes.core.predictor import dense
 from pymc_postbayes.core.profile import default_power
 
-_MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 60, 20, 40
+_MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 30, 20, 40
 _NONLINEAR_STARTS = 6
 _UNCERTAIN = 0.15  # a fitted value's variance, in units of the noise, at which one row can move it
 
@@ -142,15 +142,18 @@ class Pilot:
                 change = max(
                     change, np.abs(wanted - judge.keep).max(where=judge.term.counts > 0, initial=0)
                 )
-                # Rows of one group judge each other, and would swing to and fro undamped.
-                damping = 1 / (1 + round_number // 3) if round_number < 30 else 0.02
-                moved = judge.keep + max(damping, 0.5 * (round_number < 15)) * (wanted - judge.keep)
-                is_remote = (
-                    judge.reference.power * judge.reference.deviance > 50 * judge.term.event_size
-                )
-                judge.keep = np.where(is_remote, 0, moved)
+                judge.keep = self._damped(judge, wanted, round_number)
             if round_number and change < 0.02:
                 break
+
+    @staticmethod
+    def _damped(judge: Judge, wanted: np.ndarray, round_number: int) -> np.ndarray:
+        """Move rows that weigh on their neighbours only part of the way, lest they swing together."""
+        reference = judge.reference
+        is_remote = reference.power * reference.deviance > 50 * judge.term.event_size
+        step = np.where(judge.leverage < _UNCERTAIN, 1, 0.6) * min(1, (10 / (round_number + 1)) ** 2)
+        moved = judge.keep + step * (wanted - judge.keep)
+        return np.where(is_remote | (np.abs(moved - wanted) < 0.1), wanted, moved)
 
     def _refit(self, factor: np.ndarray | None) -> None:
         objective = self.objective()
@@ -213,7 +216,7 @@ class Pilot:
                     self.theta = moves[best]
                     for each in self.judges:
                         deviance = each.deviance(each.term.at(self.theta))[1]
-                        each.keep = each.flat_top(each.tightness * deviance)
+                        each.keep = each.is_plausible(each.tightness * deviance)
                     return True
             undecided = rows[
                 (np.abs(gains) < 0.5) & (judge.leverage[rows] > 0.4) & (judge.keep[rows] == 0)

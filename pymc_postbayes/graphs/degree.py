@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from math import inf
 
+import numpy as np
 import pytensor.scalar as ps
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
@@ -17,7 +18,8 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from pymc_postbayes.graphs.walk import operation, unwrap
+from pymc_postbayes.graphs.program import evaluate
+from pymc_postbayes.graphs.walk import is_constant, operation, unwrap
 
 # Linear in the first input, provided that the others are fixed.
 _LINEAR_IN_FIRST = (
@@ -82,7 +84,8 @@ def _node_degree(node: Apply, found: list[float], degrees: Mapping[Variable, flo
         case ps.Sqr():
             return 2 * first
         case ps.Pow() if not any(others):
-            return first * _whole_exponent(node.inputs[1])
+            exponent = _whole_exponent(node.inputs[1])
+            return exponent and first * exponent
         case ps.Second():
             return found[1]
         case ps.Switch() | SolveBase() if not first:
@@ -96,7 +99,7 @@ def _node_degree(node: Apply, found: list[float], degrees: Mapping[Variable, flo
 
 
 def _whole_exponent(var: Variable) -> float:
-    var = unwrap(var)
-    if isinstance(var, Constant) and var.data.size == 1 and var.data.item() in range(1, 9):
-        return var.data.item()
-    return inf
+    if not is_constant(var):
+        return inf
+    values = np.unique(evaluate(var))
+    return values.item() if values.size == 1 and values.item() in range(9) else inf

@@ -11,7 +11,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_postbayes.graphs.program import evaluate
-from pymc_postbayes.graphs.walk import dependents, sources, unwrap
+from pymc_postbayes.graphs.walk import dependents, is_constant, sources, unwrap
 
 
 class NotElementwise(Exception):
@@ -50,7 +50,7 @@ def scalarise(
             if var in on_data:
                 raise NotElementwise
         dtype = "bool" if var.dtype == "bool" else "float64"
-        if all(var.type.broadcastable) and _is_constant(var):
+        if all(var.type.broadcastable) and is_constant(var):
             return pt.constant(np.asarray(evaluate(var).item(), dtype))
         if var not in leaves:
             leaves[var] = pt.scalar(dtype=dtype)
@@ -74,7 +74,3 @@ def merge_stops(output: Variable, y: Variable, stops: Sequence[Variable]) -> lis
             if not set(merged).intersection(still_used):
                 stops = still_used
     return stops
-
-
-def _is_constant(var: Variable) -> bool:
-    return all(each.owner or isinstance(each, Constant) for each in ancestors([var]))

@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
@@ -41,6 +41,10 @@ def sources(output: Variable, roots: Sequence[Variable]) -> list[Variable]:
             if var not in ends and var.owner and not isinstance(var.owner.op, Shape | Shape_i):
                 pending.extend(var.owner.inputs)
     return [root for root in roots if root in seen]
+
+
+def is_constant(var: Variable) -> bool:
+    return all(each.owner or isinstance(each, Constant) for each in ancestors([var]))
 
 
 def unwrap(var: Variable) -> Variable:

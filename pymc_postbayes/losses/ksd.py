@@ -189,7 +189,7 @@ class _Paired(Bound):
             slot: pt.tensor(dtype=slot.dtype, shape=each.value.shape)
             for slot, each in rows.columns.items()
         }
-        score = pt.broadcast_to(vectorize_graph(rows.expression, vectors), self.term.n_rows)
+        score = pt.broadcast_to(vectorize_graph(rows.expression, vectors), (self.term.n_rows,))
         predictors = {vectors[slot]: each for slot, each in rows.slots.items()}
         return (
             score,
