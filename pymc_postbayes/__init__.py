@@ -6,7 +6,8 @@ the results beside those of ``pm.sample``. `Potential` and `generalise` put a lo
 any PyMC sampler, and `standard` takes it out again.
 """
 
-from pymc_postbayes import weights
+from pymc_postbayes import datasets, weights
+from pymc_postbayes.diagnostics.compare import compare, plot_compare
 from pymc_postbayes.inference.bootstrap import sample_bootstrap
 from pymc_postbayes.inference.sample import sample
 from pymc_postbayes.losses.density_power import DensityPower
@@ -17,3 +18,21 @@ from pymc_postbayes.losses.wsm import WSM
 from pymc_postbayes.model.potential import Potential
 from pymc_postbayes.model.rewrite import generalise, standard
 from pymc_postbayes.version import __version__
+
+__all__ = [
+    "KSD",
+    "MMD",
+    "WSM",
+    "DensityPower",
+    "LogLoss",
+    "Potential",
+    "__version__",
+    "compare",
+    "datasets",
+    "generalise",
+    "plot_compare",
+    "sample",
+    "sample_bootstrap",
+    "standard",
+    "weights",
+]

@@ -41,6 +41,15 @@ class RowCalibration:
         self._fitted = judge.reference.fitted[judge.live]
         self._profile = judge.profile
         self._expand()
+        if (
+            np.average(np.broadcast_to(self._rate > 0, judge.keep.shape), weights=judge.weights)
+            < 0.5
+        ):
+            raise ValueError(
+                f"{loss} cannot be calibrated on '{self.term.name}' ({self.term.family}): at the "
+                "pilot fit its gradient is zero or not finite for most rows. Try another loss, or "
+                "priors that keep the parameters away from extreme values."
+            )
 
     def move_to(self, theta: np.ndarray) -> float:
         """Hold the other predictors at their values at θ. Return the move in standard errors."""

@@ -51,11 +51,16 @@ class Judge:
 
     @cached_property
     def live(self) -> Predictor:
-        """The predictor that places a row: its location, or the one with most free variables."""
-        richest = max(
-            self.density.rows.predictors, key=lambda each: (each.size > 1, len(each.index))
-        )
-        return self.density.location or richest
+        """The predictor that places a row: its location, or else the one that varies most."""
+        predictors = self.density.rows.predictors
+        if self.density.location is not None or len(predictors) == 1 or not self.by_row:
+            return self.density.location or predictors[0]
+        at = self.term.at(self.term.parameters.probe)
+        information = np.einsum("kkn->k", Profile.find(self.density, at).information()[1])
+        ranks = [
+            (p.size > 1, len(p.index), i) for p, i in zip(predictors, information, strict=True)
+        ]
+        return predictors[ranks.index(max(ranks))]
 
     @cached_property
     def held(self) -> list[Predictor]:

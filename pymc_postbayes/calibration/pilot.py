@@ -79,10 +79,11 @@ class Pilot:
             judge.keep = keep
 
     def refine(self) -> None:
-        if not np.isfinite(self.objective().value(self.theta[None])[0]):
+        value, gradient = self.objective().value_and_gradient(self.theta[None])
+        if not (np.isfinite(value).all() and np.isfinite(gradient).all()):
             names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
             raise ValueError(
-                f"The model's log-density is not finite where the pilot fit of {names} starts. "
+                f"The model's log-density or its gradient is not finite where the pilot fit of {names} starts. "
                 "Check it with model.debug(), and give initvals at which it is."
             )
         if self.hierarchy.latent:
@@ -151,7 +152,9 @@ class Pilot:
         """Move rows that weigh on their neighbours only part of the way, lest they swing together."""
         reference = judge.reference
         is_remote = reference.power * reference.deviance > 50 * judge.term.event_size
-        step = np.where(judge.leverage < _UNCERTAIN, 1, 0.6) * min(1, (10 / (round_number + 1)) ** 2)
+        step = np.where(judge.leverage < _UNCERTAIN, 1, 0.6) * min(
+            1, (10 / (round_number + 1)) ** 2
+        )
         moved = judge.keep + step * (wanted - judge.keep)
         return np.where(is_remote | (np.abs(moved - wanted) < 0.1), wanted, moved)
 

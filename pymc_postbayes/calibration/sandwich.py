@@ -93,30 +93,25 @@ class SandwichCalibration:
         return 1 / np.linalg.eigvalsh(self._moments.variance)[-1]
 
     def rows(self, rate: float) -> Rows:
-        """Return the loss at a given rate, made flat far from the fit if it could fall for ever."""
-        if (
-            self._quadratic
-            or self.term.event_size > 1
-            or self.hierarchy.latent
-            or self.term.distribution is None
-        ):
-            return self.bound.rows(rate)
-        rows, bounds = self.bound.rows(rate), {}
-        reach = (
-            self._factor.T
-            * (_radius(len(self._factor)) + _CLAMP_MARGIN)
-            * np.sqrt(len(self._factor))
-        )
-        columns = dict(rows.columns)
+        """Return the loss at a given rate, made flat far from the fit if it could fall for ever.
+
+        That happens as a scale shrinks onto one row, and no barrier would outgrow it.
+        """
+        rows, term = self.bound.rows(rate), self.term
+        is_bounded_below = self._quadratic or term.discrete or term.event_size > 1
+        if is_bounded_below or self.hierarchy.latent or term.distribution is None:
+            return rows
+        size = len(self._factor)
+        reach = self._factor.T * (_radius(size) + _CLAMP_MARGIN) * np.sqrt(size)
+        columns, clamped = dict(rows.columns), {}
         for slot, predictor in rows.slots.items():
-            values = predictor.value(self._theta + np.vstack([reach, -reach]))
-            ends = [slot.type() for _ in range(2)]
-            columns |= {
-                ends[0]: Column(np.nanmin(values, axis=0)),
-                ends[1]: Column(np.nanmax(values, axis=0)),
-            }
-            bounds[slot] = pt.clip(slot, *ends)
-        return rows.with_expression(rebuild([rows.expression], bounds)[0], columns)
+            values = predictor.value(self._theta + np.vstack([reach, 0 * reach[:1], -reach]))
+            low, high = np.nanmin(values, axis=0), np.nanmax(values, axis=0)
+            ends = {slot.type(): Column(low), slot.type(): Column(2 * high - low)}
+            columns |= ends
+            clamped[slot] = pt.clip(slot, *ends)
+        unclamped = {condition: condition for condition in term.conditions}
+        return rows.with_expression(rebuild([rows.expression], clamped | unclamped)[0], columns)
 
     def top_up(self) -> Variable | None:
         """Return the Gaussian term, centred on the loss's own minimiser, as a penalty."""

@@ -33,7 +33,7 @@ class Density:
 
     def __init__(self, term: DataTerm, bounds: tuple[Any, Any] | None, normalised: bool) -> None:
         self.term, self.normalised = term, normalised
-        self._refuse_joint_density()
+        self._refuse_other_shapes()
         anatomy = dissect(term.expression, term.y, term.discrete)
         self.logp, self.kernel = anatomy.interior, _drop_constants(anatomy.interior, term.y)
         self.support = self._find_support(anatomy.edges, bounds)
@@ -114,14 +114,19 @@ class Density:
             fixed = {slot: pt.as_tensor(var).ravel() for slot, var in fixed.items()}
         return rebuild([expression], fixed)[0]
 
-    def _refuse_joint_density(self) -> None:
+    def _refuse_other_shapes(self) -> None:
         term = self.term
         if term.n_rows == 1 and term.event_size > 1:
             raise ValueError(
                 f"'{term.name}' is one joint {term.family} density over all its data, so it has no "
                 f"rows to weigh. Write it as one conditional density for each row. {NOT_ROBUST}"
             )
-        if term.family.startswith(("Censored", "_Hurdle", "Hurdle")) and not term.discrete:
+        if term.family == "VonMises":
+            raise ValueError(
+                f"'{term.name}' (VonMises) lies on a circle, and the robust losses here weigh rows "
+                f"along a line. {NOT_ROBUST}"
+            )
+        if term.family in ("Censored", "Hurdle") and not term.discrete:
             raise self._atom_error()
 
     def _find_support(self, edges: list[tuple[Variable, bool]], bounds: Any) -> Support:
@@ -141,6 +146,8 @@ class Density:
                 f"The support of '{term.name}' ({term.family}) depends on a free variable, so its "
                 f"density is not smooth in the parameters. {NOT_ROBUST}"
             )
+        if term.elementwise and not term.discrete:
+            lower, upper = self._probe_unit_ends(lower, upper)
         if bounds is not None:
             lower = lower if bounds[0] is None else np.maximum(lower, bounds[0])
             upper = upper if bounds[1] is None else np.minimum(upper, bounds[1])
@@ -158,6 +165,18 @@ class Density:
             )
             upper = np.where(np.isneginf(above), term.values, upper)
         return Support(lower, upper, term.discrete)
+
+    def _probe_unit_ends(self, lower: Any, upper: Any) -> tuple[Any, Any]:
+        """Find ends at 0 and 1 that show only as NaN, as in the density of a transformed variable."""
+        term, values = self.term, self.term.values
+        near = {term.y: Column([[-0.01], [1.01]])}
+        negative, large = np.isnan(term.evaluate(self.logp, term.parameters.probe, near)).all(
+            axis=1
+        )
+        return (
+            0.0 if negative and np.all(np.isinf(lower)) and np.median(values) > 0 else lower,
+            1.0 if large and np.all(np.isinf(upper)) and np.median(values) < 1 else upper,
+        )
 
     def _check_data(self, atoms: list[Variable]) -> None:
         term, support, theta = self.term, self.support, self.term.parameters.probe

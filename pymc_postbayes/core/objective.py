@@ -109,7 +109,7 @@ class Objective:
     ) -> Solution:
         """Minimise over the positions `moving` from a start that may be far off, by Newton steps."""
         moving = np.arange(len(theta)) if moving is None else moving
-        previous = np.inf
+        theta, previous = self._finite_near(theta, moving), np.inf
         for attempt in range(100):
             factor = np.zeros((len(theta), len(moving)))
             if len(moving):
@@ -155,6 +155,17 @@ class Objective:
         """Bound the polynomial degree in some variables, with the others held fixed."""
         parts = [*(rows for _, rows in self.losses), *self.log_priors]
         return max((part.degree(blocks) for part in parts), default=0)
+
+    def _finite_near(self, theta: np.ndarray, moving: np.ndarray) -> np.ndarray:
+        """Step off a start where the objective or its gradient overflows, or is 0 / 0."""
+        rng = np.random.default_rng(0)
+        for shrink, noise in [(1, 0), (1, 1e-3), (0.5, 0.1), (0, 0.1), *[(1, 1), (0, 1)] * 8]:
+            trial = theta.copy()
+            trial[moving] = shrink * theta[moving] + noise * rng.normal(size=len(moving))
+            value, gradient = self.value_and_gradient(trial[None])
+            if np.isfinite(value[0]) and np.isfinite(gradient[0, moving]).all():
+                return trial
+        return theta
 
     def _weighted_losses(self) -> Iterator[tuple[DataTerm, Rows, np.ndarray]]:
         for term, rows in self.losses:

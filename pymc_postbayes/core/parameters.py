@@ -10,7 +10,9 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pymc_postbayes.graphs.calculus import ArrayFunction
 from pymc_postbayes.graphs.degree import degree
@@ -80,6 +82,9 @@ class Parameters:
             initval_strategies={k: v for k, v in strategies.items() if not isinstance(v, str)},
             return_transformed=True,
         )
+        if any(isinstance(var.type, RandomType) for var in ancestors(graphs)):
+            # A random variable is there only for its shape, which need not be found by drawing it.
+            graphs = rewrite_graph(graphs, include=("ShapeOpt", "canonicalize"), clone=True)
         values = Program.from_graph([], inline(graphs))()
         ends = np.cumsum([value.size for value in values])
         self.blocks = [

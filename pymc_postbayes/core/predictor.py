@@ -70,7 +70,8 @@ class Predictor:
     `graph` is the vector in terms of the model's variables, and `function` in terms of θ.
     """
 
-    def __init__(self, graph: Variable, function: ThetaFunction) -> None:
+    def __init__(self, graph: Variable, function: ThetaFunction, is_linked: bool) -> None:
+        self.is_linked = is_linked
         self.graph = graph
         self.function = function
         self.index = function.index

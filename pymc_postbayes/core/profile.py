@@ -93,15 +93,40 @@ class Profile:
         return self.shift + self.centre
 
     def nodes(self, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return values of z − shift, dense at the mode and sparse in the tails, and their spans."""
-        reach = np.linspace(-1, 1, 2 * n_nodes + 1)[:, None] * min(3.5, 1 + n_nodes / 14)
-        z = self.centre + self.width * 2 * np.sinh(reach)
-        if not self.density.term.discrete:
-            return z[1::2], self.width * 2 * np.cosh(reach[1::2]) * (reach[2] - reach[0])
-        support = self.density.support
+        """Return values of z − shift, dense at the mode and sparse in the tails, and their spans.
+
+        Counts are taken one by one, unless they spread over many more values than `n_nodes`.
+        """
+        support, discrete = self.density.support, self.density.term.discrete
+        below, above = self._extents(6 + n_nodes / 5)
+        if discrete:
+            low = np.maximum(self.centre - below * self.width, support.lower)
+            high = np.minimum(self.centre + above * self.width, support.upper)
+            if np.max(high - low) < 3 * n_nodes:
+                z = low + np.arange(np.max(high - low) + 1)[:, None]
+                return np.minimum(z, high), (z <= high) * 1.0
+            below, above = (
+                (self.centre - low + 0.5) / self.width,
+                (high - self.centre + 0.5) / self.width,
+            )
+        x = np.linspace(-np.arcsinh(below / 2), np.arcsinh(above / 2), 2 * n_nodes + 1)
+        z = self.centre + self.width * 2 * np.sinh(x)
+        if not discrete:
+            return z[1::2], self.width * 2 * np.cosh(x[1::2]) * (x[2] - x[0])
         edges = np.clip(np.ceil(z[::2]), support.lower, support.upper + 1)
         middles = np.floor((edges[:-1] + edges[1:] - 1) / 2)
         return np.clip(middles, support.lower, support.upper), np.diff(edges, axis=0)
+
+    def _extents(self, drop: float) -> np.ndarray:
+        """Return how many widths below and above the mode the log-density has fallen by `drop`."""
+        reach = np.full((2, len(self.centre)), 6.0)
+        for _ in range(20 if self.density.term.discrete else 4):
+            z = self.centre + _STENCIL[::2] * reach * self.width
+            further = self.density.log_q_at(z, self.at) > self.peak - drop
+            if not further.any():
+                break
+            reach = np.where(further, 2 * reach, reach)
+        return reach
 
     def quadrature(self, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
         """Return values of y, for the predictors `at`, and their probabilities."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.logprob.abstract import MeasurableOp
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import toposort
@@ -68,9 +69,10 @@ def distribution_recipe(
     rv: Variable, model_rvs: Collection[Variable]
 ) -> tuple[Recipe, list[Variable]]:
     """Cut a distribution, with any component distributions, from the model above it."""
-    nodes = list(toposort([rv], blockers=[var for var in model_rvs if var is not rv]))
+    outside = [var for var in model_rvs if var is not rv]
+    nodes = list(toposort([rv], blockers=outside))
     rngs = [var for node in nodes for var in node.inputs if isinstance(var.type, RandomType)]
-    return _cut(rv, [var for var in dict.fromkeys(rngs) if var.owner is None], True)
+    return _cut(rv, [var for var in dict.fromkeys(rngs) if var.owner is None], outside, True)
 
 
 def loss_recipe(
@@ -87,15 +89,16 @@ def loss_recipe(
         ) from error
     if rows not in dependents([rows], [y]):
         raise ValueError(f"The loss of '{name}' does not use its argument, the observed data.")
-    return _cut(rows, [y], False)
+    return _cut(rows, [y], [], False)
 
 
 def _cut(
-    output: Variable, roots: list[Variable], is_distribution: bool
+    output: Variable, roots: list[Variable], outside: Sequence[Variable], is_distribution: bool
 ) -> tuple[Recipe, list[Variable]]:
     inner, arguments = set(roots), []
-    for node in toposort([output]):
-        if not inner.isdisjoint(node.inputs):
+    for node in toposort([output], blockers=outside):
+        is_component = is_distribution and isinstance(node.op, MeasurableOp)
+        if is_component or not inner.isdisjoint(node.inputs):
             arguments += [
                 var for var in node.inputs if var not in inner and not isinstance(var, Constant)
             ]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,8 @@ from pymc_postbayes.core.predictor import Predictor, dense, gram
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.walk import rebuild, sources
+
+_STEP = 1e-7
 
 
 class Column:
@@ -103,6 +106,7 @@ class Rows:
             )
             outer[slot] = pt.constant(value) if column.graph is None else column.graph
         if not self.elementwise:
+            outer = {slot: pt.specify_shape(var, slot.type.shape) for slot, var in outer.items()}
             return rebuild([self.expression], outer)[0]
         rows = vectorize_graph(self.expression, outer)
         return rows.mean(axis=0) if rows.ndim == 2 else rows
@@ -116,8 +120,24 @@ class Rows:
 
     def curvatures(self, at: Mapping[Predictor, np.ndarray]) -> list[list[np.ndarray]]:
         """For one row's expression, return its second derivatives in the predictors."""
-        hessian = self._function.hessian(*self._arguments(at))
-        return [[_over_nodes(entry) for entry in row] for row in hessian]
+        x, rows = self._arguments(at), []
+        slopes = self.slopes(at) if any(each.is_linked for each in self.predictors) else []
+        for i, predictor in enumerate(self.predictors):
+            if not predictor.is_linked:
+                rows.append([_over_nodes(entry) for entry in self._function.hessian_row(i, *x)])
+                continue
+            # A log or logit has no units, so a fixed step suits it. Differencing spares a large
+            # graph, and special functions of which PyTensor has no second derivative.
+            moved = self.slopes({**at, predictor: x[i] + _STEP})
+            with np.errstate(invalid="ignore"):
+                rows.append([(new - old) / _STEP for new, old in zip(moved, slopes, strict=True)])
+        return [
+            [
+                rows[j][i] if left.is_linked and not right.is_linked else rows[i][j]
+                for j, right in enumerate(self.predictors)
+            ]
+            for i, left in enumerate(self.predictors)
+        ]
 
     def total(
         self, at: Mapping[Predictor, np.ndarray], weights: np.ndarray
@@ -145,11 +165,9 @@ class Rows:
             add_gram(hessian, theta, self.predictors, self.curvatures(at), weights[0])
             return
         index, tangents = self._tangents(theta)
-        point = [x[0] for x in self._arguments(at)]
-        products = self._function.curvature(*point, cotangent=weights[0], tangents=tangents)
-        hessian[np.ix_(index, index)] += sum(
-            t @ p.T for t, p in zip(tangents, products, strict=True)
-        )
+        slopes = self._differences(at, tangents, weights)[1]
+        block = sum(t @ np.transpose(slope) for t, slope in zip(tangents, slopes, strict=True))
+        hessian[np.ix_(index, index)] += (block + np.transpose(block)) / 2
 
     def row_gradients(self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
         """Return each row's gradient at one θ, as an array of shape (row, len(θ))."""
@@ -157,11 +175,48 @@ class Rows:
         if self.elementwise:
             along = sum(t * slope for t, slope in zip(tangents, self.slopes(at), strict=True))
         else:
-            point = [x[0] for x in self._arguments(at)]
-            along = self._function.pushforward(*point, tangents=tangents)
+            along = self._differences(at, tangents, np.ones_like(self.values(at)))[0]
         gradients = np.zeros((np.shape(along)[1], len(theta)))
         gradients[:, index] = np.transpose(along)
         return gradients
+
+    def _differences(
+        self, at: Mapping[Predictor, np.ndarray], tangents: list[np.ndarray], weights: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Differentiate the rows, and their sum's gradient, along each tangent by central differences.
+
+        Second derivatives of a loss on arrays make graphs that take minutes to derive. The steps
+        are refined until each is a small fraction of the distance over which the rows' losses change.
+        """
+        x = self._arguments(at)
+
+        def difference(direction: list[np.ndarray], step: float) -> list[np.ndarray]:
+            ahead, behind = (
+                self._function.value_and_pullback(
+                    *(a + sign * step * t for a, t in zip_longest(x, direction, fillvalue=0)),
+                    cotangent=weights,
+                )
+                for sign in (1, -1)
+            )
+            return [(a - b)[0] / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+
+        found = []
+        for direction in map(list, zip(*tangents, strict=True)):
+            step = 1e-4
+            for _ in range(6):
+                with np.errstate(all="ignore"):
+                    parts = difference(direction, step)
+                    bend = abs(sum(t @ part for t, part in zip(direction, parts[1:], strict=False)))
+                    # The distance over which a typical row's slope changes by its own size.
+                    wanted = 1e-4 * weighted_sum(np.abs(parts[0]), weights[0]) / bend
+                if not np.isfinite(bend):
+                    wanted = step / 1e3
+                if not 0 < wanted < np.inf or 0.03 < wanted / step < 30:
+                    break
+                step = wanted
+            found.append(parts)
+        rows, *slopes = map(np.array, zip(*found, strict=True))
+        return rows, slopes[: len(tangents)]
 
     def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
         return [at[predictor] for predictor in self.predictors]
@@ -202,10 +257,6 @@ class PairedRows(Rows):
 
     def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
         return [*super()._arguments(at), self._weights]
-
-    def _tangents(self, theta: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        index, tangents = super()._tangents(theta)
-        return index, [*tangents, np.zeros((1, self._weights.shape[1]))]
 
 
 def add_gram(

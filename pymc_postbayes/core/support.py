@@ -15,8 +15,8 @@ from scipy import special
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.walk import dependents, operation, rebuild, unwrap
 
-# Their graphs switch between formulas only to avoid overflow.
-SMOOTH_FAMILIES = ("ExGaussian",)
+# Their graphs branch on y, but every branch is the same smooth function.
+SMOOTH_FAMILIES = ("ExGaussian", "LogitNormal")
 
 _KINKS = (
     *(ps.Abs, ps.Sign, ps.Clip, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Trunc),
@@ -109,7 +109,12 @@ def dissect(logp: Variable, y: Variable, discrete: bool) -> Anatomy:
                     return [kept]
         elif isinstance(op, ps.Log | ps.Sqrt | ps.Log1p | ps.Pow) and is_affine(inputs[0]):
             if not isinstance(op, ps.Pow) or degree(node.outputs[0], {y: 1}) == np.inf:
-                found.edges.append((inputs[0] + isinstance(op, ps.Log1p), False))
+                found.edges.append(
+                    (
+                        inputs[0] + 1 if isinstance(op, ps.Log1p) else inputs[0],
+                        isinstance(op, ps.Sqrt | ps.Pow),
+                    )
+                )
         return None
 
     [found.interior] = rebuild([logp], {}, resolve)
@@ -150,12 +155,13 @@ def has_kink(output: Variable, roots: Sequence[Variable]) -> bool:
 
 
 def _rounds_corner(node: Apply) -> bool:
-    """|x|^p has two derivatives when p ≥ 2."""
+    """|x|^p has two derivatives when p ≥ 2, and log |x| is smooth wherever it is finite."""
     op = operation(node.outputs[0])
-    if not isinstance(op, ps.Pow | ps.Sqr) or not isinstance(operation(node.inputs[0]), ps.Abs):
+    if not isinstance(operation(node.inputs[0]), ps.Abs):
         return False
     exponent = unwrap(node.inputs[-1])
-    return isinstance(op, ps.Sqr) or (isinstance(exponent, Constant) and np.all(exponent.data >= 2))
+    is_high = isinstance(exponent, Constant) and bool(np.all(exponent.data >= 2))
+    return isinstance(op, ps.Sqr | ps.Log) or (isinstance(op, ps.Pow) and is_high)
 
 
 def _almost_surely(test: Variable, y: Variable, atoms: list[Variable]) -> bool | None:

@@ -20,7 +20,7 @@ from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program, evaluate
-from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalarise
+from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalarise, unbroadcast
 from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, sources, unwrap
 
 
@@ -46,7 +46,8 @@ class DataTerm:
         self._read_data(data, rows.ndim)
         self._check_arguments(rows, conditions, data)
 
-        stops = [unwrap(var) for var in observation.arguments if sources(var, parameters.rvs)]
+        stops = [unbroadcast(var) for var in observation.arguments]
+        stops = [var for var in stops if sources(var, parameters.rvs)]
         if not observation.recipe.is_distribution or self.is_custom:
             named = [*parameters.rvs, *parameters.model.deterministics]
             stops = stops if observation.recipe.is_distribution else sources(rows, named)
@@ -74,7 +75,7 @@ class DataTerm:
         return (
             "CustomDist"
             if name.startswith(("CustomDist", "DensityDist"))
-            else name.removesuffix("RV")
+            else name.removesuffix("RV").lstrip("_")
         )
 
     @property
@@ -119,7 +120,7 @@ class DataTerm:
     def column(self, columns: dict[Variable, Column], value: Any) -> Variable:
         """Add numbers to `columns`, and return their placeholder."""
         column = Column(np.asarray(value, float))
-        shape = () if self.elementwise else [1 if n == 1 else None for n in column.value.shape]
+        shape = () if self.elementwise else column.value.shape
         slot = pt.tensor(dtype="float64", shape=shape)
         columns[slot] = column
         return slot
@@ -276,14 +277,14 @@ class DataTerm:
         self, rows: Variable, conditions: list[Variable], stops: Sequence[Variable]
     ) -> None:
         self.elementwise = False
-        self.y = pt.tensor("y", dtype="float64", shape=(None,) * self.values.ndim)
+        self.y = pt.tensor("y", dtype="float64", shape=self.values.shape)
         self.columns[self.y] = Column(self.values)
         replace = {self._whole_y: self._shaped(self.y)}
         for var in sources(rows, [*stops, *self.parameters.rvs]):
-            slot = pt.dvector()
-            self._add_predictor(slot, var, IDENTITY, pt.ravel)
             shape = self.parameters.at(var, self.parameters.initial).shape
-            replace[var] = pt.specify_shape(slot.reshape(shape), shape)
+            slot = pt.tensor(dtype="float64", shape=(int(np.prod(shape)),))
+            self._add_predictor(slot, var, IDENTITY, pt.flatten)
+            replace[var] = slot.reshape(shape)
         conditions = [var.all() for var in conditions if sources(var, self.parameters.rvs)]
         graphs = rebuild([rows.ravel(), *conditions], replace)
         # What remains of the model's variables is used only for its shape, or is observed.
@@ -298,7 +299,9 @@ class DataTerm:
         linked = cancel_link(link, in_values, self.parameters)
         linked = link.forward(in_values) if linked is None else linked
         function = ThetaFunction(self.parameters, flatten(linked))
-        self.predictors[slot] = Predictor(flatten(link.forward(var)), function)
+        self.predictors[slot] = Predictor(
+            flatten(link.forward(var)), function, link is not IDENTITY
+        )
 
     def _choose_link(
         self, var: Variable, slot: Variable, expression: Variable, conditions: list[Variable]
@@ -325,6 +328,9 @@ class DataTerm:
         return None if self.missing.any() else self.observation.data.astype("float64").ravel()
 
     def _data_column(self, var: Variable) -> Column:
+        [var] = rebuild(
+            [var], {self._whole_y: self.observation.data.astype("float64")}
+        )  # its shape
         graph = self._per_row(var if var.dtype == "bool" else var.astype("float64"))
         return Column.from_graph(graph, self.parameters)
 
@@ -361,4 +367,4 @@ def _split_checks(rows: Variable, y: Variable) -> tuple[Variable, list[Variable]
 
     outside = [var for var in ancestors([rows]) if var not in on_data]
     [rows] = rebuild([rows], {}, rule, outside)
-    return inline([rows], outside)[0], conditions
+    return inline([rows], outside, reductions=False)[0], conditions

@@ -6,7 +6,7 @@ model of the same form reuses them, whatever its data.
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +25,31 @@ from pymc_postbayes.graphs.walk import inline
 # From (varying inputs, output) to (the program's inputs, its outputs).
 type Derivation = Callable[[list[Variable], Variable], tuple[list[Variable], list[Variable]]]
 
+_UNBATCHED = slice(0)
 _SMALL_CONSTANT = 8  # shapes and axes, which vectorising has to see
+# Multiplying out a bracket turns an exact residual into a difference of large numbers.
+_RISKY = ("local_greedy_distributor",)
+
+
+def simplified_derivative(output: Variable, wrt: Variable) -> Variable:
+    """Return `derivative` in a short form, which keeps higher derivatives of it small."""
+    roots = [
+        wrt,
+        *(
+            var
+            for var in graph_inputs([output])
+            if var is not wrt and not isinstance(var, Constant)
+        ),
+    ]
+    return _simplified_derivative(FrozenFunctionGraph.from_io(roots, [output])).bind(roots)[0]
+
+
+@lru_cache(maxsize=256)
+def _simplified_derivative(graph: FrozenFunctionGraph) -> FrozenFunctionGraph:
+    roots = [var.type() for var in graph.inputs]
+    return FrozenFunctionGraph.from_io(
+        roots, simplify([derivative(graph.bind(roots)[0], roots[0])])
+    )
 
 
 def derivative(output: Variable, wrt: Variable | list[Variable]) -> Any:
@@ -75,10 +99,9 @@ class ScalarFunction(_Function):
         """Return the value, then each partial derivative."""
         return self._program(_value_and_gradient, None)(*x)
 
-    def hessian(self, *x: np.ndarray) -> list[list[np.ndarray]]:
-        upper = iter(self._program(_upper_hessian, None)(*x))
-        entries = {(i, j): next(upper) for i in range(len(x)) for j in range(i, len(x))}
-        return [[entries[min(i, j), max(i, j)] for j in range(len(x))] for i in range(len(x))]
+    def hessian_row(self, position: int, *x: np.ndarray) -> list[np.ndarray]:
+        """Return the gradient of the partial derivative in one input."""
+        return self._program(_hessian_row(position), None)(*x)
 
 
 class ArrayFunction(_Function):
@@ -105,6 +128,9 @@ class ArrayFunction(_Function):
         self, derive: Derivation, batch: Sequence[np.ndarray], single: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         size = max(len(x) for x in batch)
+        if size == 1:
+            results = self._program(derive, _UNBATCHED)(*single, *(x[0] for x in batch))
+            return [x[None] for x in results]
         batch = [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in batch]
         results = self._program(derive, slice(len(single), None))(*single, *batch)
         return [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in results]
@@ -129,6 +155,9 @@ def _derive(
         return Program.from_graph([*fixed, *inputs], simplify(outputs))
     inputs, outputs = derive(varying, output)
     outputs = inline(outputs)
+    if batched == _UNBATCHED:
+        return Program.from_graph([*fixed, *inputs], outputs)
+    outputs = rewrite_graph(outputs, include=("merge",), clone=True)
     batch = {
         var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs[batched]
     }
@@ -141,7 +170,7 @@ def _derive(
 
 def simplify(outputs: list[Variable]) -> list[Variable]:
     """Return shorter, numerically stable forms of graphs, on the same inputs."""
-    return rewrite_graph(outputs, include=("canonicalize", "stabilize"), clone=True)
+    return rewrite_graph(outputs, include=("canonicalize", "stabilize"), exclude=_RISKY, clone=True)
 
 
 def _value(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
@@ -152,9 +181,9 @@ def _value_and_gradient(x: list[Variable], f: Variable) -> tuple[list[Variable],
     return x, [f, *derivative(f, x)]
 
 
-def _upper_hessian(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
-    slopes = simplify(derivative(f, x))
-    return x, [entry for i, slope in enumerate(slopes) for entry in derivative(slope, x[i:])]
+@cache
+def _hessian_row(position: int) -> Derivation:
+    return lambda x, f: (x, derivative(simplified_derivative(f, x[position]), x))
 
 
 def _value_and_pullback(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:

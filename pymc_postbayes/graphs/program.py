@@ -7,7 +7,7 @@ broadcasts freely, so one scalar graph serves any number of rows, draws and quad
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
@@ -119,7 +120,7 @@ _MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
     ps.Mul: lambda *x: reduce(np.multiply, sorted(x, key=np.size)),
     ps.Pow: _power,
     ps.Identity: lambda x: x,
-    ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    ps.Second: lambda like, x: np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x))),
     ps.Clip: np.clip,
     ps.Softplus: _softplus,
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
@@ -133,6 +134,8 @@ def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
         return _elementwise(node)
     if isinstance(op, Blockwise) and isinstance(op.core_op, Dot):
         return _matmul
+    if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
+        return partial(_solve_triangular, op.core_op, _through_pytensor(node))
     return _through_pytensor(node)
 
 
@@ -158,6 +161,22 @@ def _matmul(left: np.ndarray, right: np.ndarray) -> Sequence[np.ndarray]:
     if left.ndim == 3 and len(left) == 1 and right.shape[-1] == 1:
         return ((right[..., 0] @ left[0].T)[..., None],)  # one matrix product for the whole batch
     return (left @ right,)
+
+
+def _solve_triangular(
+    op: SolveTriangular, one_by_one: Callable[..., Sequence[Any]], a: np.ndarray, b: np.ndarray
+) -> Sequence[np.ndarray]:
+    """Solve many small systems, such as one for each row, by substituting in all at once."""
+    size, rhs = a.shape[-1], b[..., None] if op.b_ndim == 1 else b
+    batch = np.broadcast_shapes(a.shape[:-2], rhs.shape[:-2])
+    if np.prod(batch) < size or op.unit_diagonal:
+        return one_by_one(a, b)
+    x = np.empty(batch + rhs.shape[-2:])
+    for j in range(size) if op.lower else reversed(range(size)):
+        solved = slice(None, j) if op.lower else slice(j + 1, None)
+        known = np.einsum("...k,...kr->...r", a[..., j, solved], x[..., solved, :])
+        x[..., j, :] = (rhs[..., j, :] - known) / a[..., j, j, None]
+    return (x[..., 0] if op.b_ndim == 1 else x,)
 
 
 def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:

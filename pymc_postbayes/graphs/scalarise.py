@@ -11,7 +11,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_postbayes.graphs.program import evaluate
-from pymc_postbayes.graphs.walk import dependents, is_constant, sources, unwrap
+from pymc_postbayes.graphs.walk import dependents, is_constant, operation, sources, unwrap
 
 
 class NotElementwise(Exception):
@@ -34,7 +34,7 @@ def scalarise(
     done: dict[Variable, Variable] = {}
 
     def convert(var: Variable) -> Variable:
-        var = unwrap(var)
+        var = unbroadcast(var)
         if var not in done:
             done[var] = build(var)
         return done[var]
@@ -43,7 +43,7 @@ def scalarise(
         if var in inside and var is not y and var not in stops:
             op, inputs = var.owner.op, var.owner.inputs
             is_cast = isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Cast)
-            if isinstance(op, Alloc) or (is_cast and unwrap(inputs[0]) is y):
+            if is_cast and unwrap(inputs[0]) is y:
                 return convert(inputs[0])
             if isinstance(op, Elemwise):
                 return op(*map(convert, inputs), return_list=True)[var.index]
@@ -57,6 +57,13 @@ def scalarise(
         return leaves[var]
 
     return [convert(var) for var in outputs]
+
+
+def unbroadcast(var: Variable) -> Variable:
+    """Skip whatever only repeats a value, which a row at a time makes no difference."""
+    while isinstance(op := operation(var := unwrap(var)), Alloc | ps.Second):
+        var = var.owner.inputs[isinstance(op, ps.Second)]
+    return var
 
 
 def merge_stops(output: Variable, y: Variable, stops: Sequence[Variable]) -> list[Variable]:

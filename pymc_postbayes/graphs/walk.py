@@ -80,14 +80,28 @@ def rebuild(
     return [new.get(var, var) for var in outputs]
 
 
-def inline(outputs: Sequence[Variable], blockers: Collection[Variable] = ()) -> list[Variable]:
-    """Expand inner graphs, and turn PyMC's parameter checks into a log-density of −∞."""
+def inline(
+    outputs: Sequence[Variable], blockers: Collection[Variable] = (), reductions: bool = True
+) -> list[Variable]:
+    """Expand inner graphs, and turn PyMC's parameter checks into a log-density of −∞.
+
+    Without `reductions`, Ops such as logsumexp stay whole, since their insides only look kinked.
+    """
+
+    def expands(op: OpFromGraph) -> bool:
+        if op.is_inline:
+            return True
+        is_entrywise = all(isinstance(n.op, Elemwise | DimShuffle) for n in op.fgraph.toposort())
+        is_users = type(op) is OpFromGraph and op.pullback_overrides is not None
+        return (reductions or is_entrywise) and not is_users
 
     def rule(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
-        if isinstance(node.op, OpFromGraph) and node.op.is_inline:
-            return inline(node.op.fgraph.bind(inputs), inputs)
+        if isinstance(node.op, OpFromGraph) and expands(node.op):
+            return inline(node.op.fgraph.bind(inputs), inputs, reductions)
         if isinstance(node.op, CheckParameterValue) and node.op.can_be_replaced_by_ninf:
             return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
+        if isinstance(node.op, Shape) and None not in inputs[0].type.shape:
+            return [pt.constant(np.array(inputs[0].type.shape, "int64"))]
         if isinstance(node.op, CheckAndRaise):
             return inputs[:1]
         return None

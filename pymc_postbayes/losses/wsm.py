@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.density import NOT_ROBUST, Density
 from pymc_postbayes.core.profile import At, Reference
 from pymc_postbayes.core.rows import Column
 from pymc_postbayes.core.term import DataTerm
-from pymc_postbayes.graphs.calculus import derivative
+from pymc_postbayes.graphs.calculus import derivative, simplified_derivative
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
 from pymc_postbayes.losses.weighting import Weight, check_support, check_weight, squared_weight
@@ -90,6 +92,11 @@ def require_smooth(density: Density, method: str) -> None:
             f"The density of '{term.name}' ({term.family}) has a kink, a jump or a constraint in y, "
             f"where {method} is not valid. {remedy}"
         )
+    if term.family == "Rice":
+        raise ValueError(
+            f"PyTensor cannot differentiate the density of '{term.name}' (Rice) twice, as {method} "
+            "needs. Use pb.DensityPower()."
+        )
 
 
 def score_matching(density: Density, u: Variable) -> Variable:
@@ -98,13 +105,14 @@ def score_matching(density: Density, u: Variable) -> Variable:
     if density.term.discrete:
         return _neighbour_ratios(density, u)
     u = u * density.stretch**2 if y.ndim < 2 or u.ndim != 1 else u[:, None] * density.stretch**2
-    score = derivative(density.kernel, y)
+    score = simplified_derivative(density.kernel, y)
     if y.ndim < 2:
-        slope = derivative(u + pt.zeros_like(y), y)
-        return u * (score**2 + 2 * derivative(score, y)) + 2 * slope * score
-    flux = u * score
-    divergence = [derivative(flux[:, j], y)[:, j] for j in range(density.term.event_size)]
-    return (flux * score).sum(axis=1) + 2 * pt.add(*divergence)
+        slope = simplified_derivative(u + pt.zeros_like(y), y)
+        return u * (score**2 + 2 * simplified_derivative(score, y)) + 2 * slope * score
+    flux, axis = u * score, pt.tensor(shape=(density.term.event_size,))
+    along_axis = derivative(flux * axis, y) @ axis
+    divergence = vectorize_graph(along_axis, {axis: pt.constant(np.eye(density.term.event_size))})
+    return (flux * score).sum(axis=1) + 2 * divergence.sum(axis=0)
 
 
 def unit_free(density: Density, at: At, width: Any, columns: dict[Variable, Column]) -> Variable:
@@ -124,5 +132,5 @@ def _neighbour_ratios(density: Density, u: Variable) -> Variable:
     y, kernel = density.term.y, density.kernel
     [below] = rebuild([kernel], {y: pt.maximum(y - 1, density.lower)})
     above, u_above = rebuild([kernel, u], {y: pt.minimum(y + 1, density.upper)})
-    from_below = (y > density.lower) * u * pt.softplus(below - kernel)
-    return from_below + (y < density.upper) * u_above * pt.softplus(above - kernel)
+    from_below = pt.switch(y > density.lower, u, 0) * pt.softplus(below - kernel)
+    return from_below + pt.switch(y < density.upper, u_above, 0) * pt.softplus(above - kernel)

@@ -1,0 +1,1 @@
+"""Reading results: tables and plots that set fits side by side."""
