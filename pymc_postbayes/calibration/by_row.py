@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.calibration.judge import Judge
-from pymc_postbayes.core.profile import At, Profile
+from pymc_postbayes.core.profile import At, Profile, default_power
 from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.walk import rebuild
@@ -42,7 +42,9 @@ class RowCalibration:
         self._profile = judge.profile
         self._expand()
         if (
-            np.average(np.broadcast_to(self._rate > 0, judge.keep.shape), weights=judge.weights)
+            np.average(
+                np.broadcast_to(self._rate > 0, judge.keep.shape), weights=judge.weights + 1e-9
+            )
             < 0.5
         ):
             raise ValueError(
@@ -79,7 +81,7 @@ class RowCalibration:
         if not judge.held:
             return self._rate / judge.excess_variance(self._reference.at)
         # A held noise scale is an estimate, which widens an interval as Student's t does.
-        freedom = 0.75 * np.sum(judge.weights * (1 - judge.leverage))
+        freedom = 0.75 * (np.sum(judge.weights * (1 - judge.leverage)) + judge.n_earlier)
         return self._rate / (1 + 2 / max(freedom, 0.5))
 
     @property
@@ -140,6 +142,8 @@ class RowCalibration:
                 self._rate = np.atleast_1d(
                     (share * self._curvature).sum() / (share * variance[:, 0, 0]).sum()
                 )
+            elif self.term.discrete:
+                self._rate = self._rate * self._certainty_discount()
             if not self.judge.held:
                 return
             diagonal = np.sqrt(np.abs(np.einsum("nkk->nk", curvature)))
@@ -162,6 +166,17 @@ class RowCalibration:
         self._slope = share * np.einsum("nkj,nj->nk", gain, np.nan_to_num(gradient[..., 0]))
         self._precision = (share * self.judge.keep[:, None])[..., None] * (gain @ response)
 
+    def _certainty_discount(self) -> np.ndarray:
+        """Lower the rate of rows whose outcome is nearly certain, and raise the others' to match.
+
+        With two outcomes every loss has the likelihood's gradient once it is calibrated row by row,
+        so a wrong outcome at a remote covariate would have its full pull.
+        """
+        doubt = 1 - self._mode_mass
+        discount = np.minimum(2 * doubt, 1) ** default_power(1)
+        share = self.judge.weights * self.judge.variance * self._rate * self._curvature * discount
+        return discount * share.sum() / np.sum(share * discount)
+
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's expected Hessian and gradient covariance, by quadrature under the model.
 
@@ -171,6 +186,7 @@ class RowCalibration:
         density, term = self.judge.density, self.term
         self._profile = profile = Profile.find(density, self._at, self._profile)
         y, mass = profile.quadrature(_NODES)
+        self._mode_mass = mass.max(axis=0)
         at, reference = profile.at, self._reference
         if self.loss.follows_model:
             assert reference.profile is not None

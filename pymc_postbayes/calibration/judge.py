@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.minimise import minimise
+from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.profile import At, Profile, Reference, default_power
 from pymc_postbayes.core.rows import Rows, add_gram, weighted
@@ -19,6 +21,8 @@ from pymc_postbayes.losses.wsm import score_matching, unit_free
 # stops a few near outliers from vouching for each other. As tail chances, these suit any dimension.
 _RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
+_FLEXIBLE_SIZE = 5  # parameters
+_ENVELOPE_SDS = 7  # robust sds from the median, where the weight is 0.1
 
 
 class Judge:
@@ -29,7 +33,9 @@ class Judge:
     fit's own error, so that a group or a rare level is never judged by a fit that knows nothing of it.
     """
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: Density, n_earlier: float) -> None:
+        self.n_earlier = n_earlier
+        """How many rows of earlier fits vouch for the noise level."""
         self.density, self.term = density, density.term
         self.keep = np.ones(self.term.n_rows)
         self.tightness = 1.0
@@ -227,15 +233,17 @@ class Judge:
         ceiling = 1.0 if self.term.discrete or (self.by_row and not self.held) else 25.0
         deviance = np.minimum(deviance, 1e100)
         counts = self.term.counts * (1 - self.leverage)
-        typical = np.average(deviance, weights=self.weights + 1e-300)
-        tightness = min(dimension / 2 / max(typical, 1e-300), 1.0)
+        agreeing = _PSEUDO_ROWS + self.n_earlier
+        typical = weighted(deviance, self.weights).sum() + self.n_earlier * dimension / 2
+        tightness = min(
+            (self.weights.sum() + self.n_earlier) * dimension / 2 / max(typical, 1e-300), 1.0
+        )
         for _ in range(50):
             weights = counts * np.exp(-power * tightness * deviance)
             previous = tightness
-            tightness = (weights.sum() + _PSEUDO_ROWS) / (
-                weights @ deviance / target + _PSEUDO_ROWS
+            tightness = min(
+                (weights.sum() + agreeing) / (weights @ deviance / target + agreeing), ceiling
             )
-            tightness = min(tightness, ceiling)
             if abs(tightness / previous - 1) < 1e-4:
                 break
         return tightness
@@ -262,3 +270,56 @@ class Judge:
         )
         self._modes = np.where(solution.converged[:, None], solution.theta, self._modes)
         return -solution.value
+
+
+class EnvelopeJudge(Judge):
+    """Judges rows by their distance from the median, for a flexible density with no normaliser.
+
+    Score matching is nearly blind to the heights of separated modes, so the fitted density of such
+    a model cannot tell a minor mode from outliers.
+    """
+
+    @staticmethod
+    def suits(density: Density) -> bool:
+        term = density.term
+        is_flexible = (
+            len(positions(density.rows.blocks)) >= _FLEXIBLE_SIZE and not density.normalised
+        )
+        is_scalar = term.event_size == 1 and density.support.is_real_line
+        return is_flexible and is_scalar and density.is_identical
+
+    @property
+    def by_row(self) -> bool:  # type: ignore[override]
+        return False
+
+    def reweigh(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        at, one = self.term.at(theta), np.ones(1)
+        centre = np.median(self.density.z, keepdims=True)
+        spread = (
+            np.median(np.abs(self.density.z - centre)) / special.ndtri(0.75) or self.density.z.std()
+        )
+
+        def fall(y: Any) -> Any:
+            return np.log(10) / default_power(1) * ((y - centre[0]) / (_ENVELOPE_SDS * spread)) ** 4
+
+        with np.errstate(over="ignore"):
+            deviance = fall(self.density.z)
+        keep = self.is_plausible(deviance)
+        self.reference = Reference(
+            theta,
+            at,
+            at,
+            centre,
+            None,
+            0 * one,
+            deviance,
+            one,
+            spread * one,
+            keep,
+            -fall(self.term.y),
+        )
+        return keep
+
+
+def judge_for(density: Density, n_earlier: float) -> Judge:
+    return (EnvelopeJudge if EnvelopeJudge.suits(density) else Judge)(density, n_earlier)

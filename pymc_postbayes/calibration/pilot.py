@@ -50,6 +50,11 @@ class Pilot:
 
     def start(self, theta: np.ndarray) -> None:
         """Fit the bulk of the rows, with latent effects held at their prior means."""
+        if self.rest.quadratics:  # earlier data have already found the bulk
+            self.theta = self.rest.descend(theta, self._inner, 1e-3).theta[0]
+            for judge in self.judges:
+                judge.keep = np.zeros(judge.term.n_rows)
+            return
         fixed = positions([*self.hierarchy.latent, *self.hierarchy.scales])
         moving = np.setdiff1d(np.arange(len(theta)), fixed)
         free = [block for block in self.parameters.blocks if block.index[0] in moving]
@@ -252,7 +257,7 @@ class Pilot:
                 "prior that keeps it from zero, or use a discrete distribution."
             )
         share = judge.weights.sum() / term.counts.sum()
-        if not share >= 0.4:
+        if not share >= 0.4 and term.counts.sum() > min(judge.n_earlier, 20):
             raise ValueError(
                 f"The model describes only {share:.0%} of the rows of '{term.name}', too few to tell "
                 "outliers from the rest. Check its priors and any fixed noise scale against the data."

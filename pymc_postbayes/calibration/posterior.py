@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.calibration.by_row import RowCalibration
-from pymc_postbayes.calibration.judge import Judge
+from pymc_postbayes.calibration.judge import Judge, judge_for
 from pymc_postbayes.calibration.pilot import Pilot
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration, rough_rate
@@ -22,6 +23,25 @@ from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.losses.base import Bound
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The loss of data that are not at hand, in the entries of θ that `labels` names."""
+
+    loss: Quadratic
+    labels: Sequence[str]
+    n_rows: float
+
+    def aligned(self, parameters: Parameters) -> Quadratic:
+        if sorted(self.labels) != sorted(parameters.labels):
+            odd = sorted(set(self.labels).symmetric_difference(parameters.labels))
+            raise ValueError(
+                f"The model's free variables differ from those of the previous fit, in {odd[:3]}. "
+                "An update needs the same variables, with the same shapes."
+            )
+        position = {label: i for i, label in enumerate(parameters.labels)}
+        return replace(self.loss, index=np.array([position[label] for label in self.labels]))
 
 
 @dataclass
@@ -74,11 +94,12 @@ class Posterior:
     observations: Sequence[Observation]
     others: Sequence[Variable]
     initvals: Mapping[Any, Any] | None = None
-    earlier: Sequence[Quadratic] = ()
+    earlier: Earlier | None = None
     resolved: list[ResolvedTerm] = field(init=False)
 
     def __post_init__(self) -> None:
         self.parameters = Parameters(self.model, self.rvs, self.initvals)
+        self._earlier = [self.earlier.aligned(self.parameters)] if self.earlier else []
         self.terms = [DataTerm(each, self.parameters) for each in self.observations]
         self._densities = {term: term.observation.loss.density(term) for term in self.terms}
         self._theta: np.ndarray | None = None
@@ -149,7 +170,7 @@ class Posterior:
         losses = [(each.term, rows) for each in self.resolved for rows in each.pieces]
         penalties = [penalty for each in self.resolved for penalty in each.penalties]
         return Objective(
-            losses, [*self.log_priors, *map(self._log_factor, penalties)], self.earlier
+            losses, [*self.log_priors, *map(self._log_factor, penalties)], self._earlier
         )
 
     def bootstrap_objective(self, prior_weight: float) -> Objective:
@@ -163,13 +184,20 @@ class Posterior:
             ]
         return Objective(losses, factors)
 
+    def earlier_graph(self) -> Variable:
+        """Return the loss of the earlier data as a graph of the model's variables."""
+        [loss], parameters = self._earlier, self.parameters
+        theta = pt.concatenate([parameters.unconstrained(b).ravel() for b in parameters.blocks])
+        offset = theta[loss.index] - loss.centre
+        return offset @ (loss.slope + loss.precision @ offset / 2)
+
     def _log_factor(self, penalty: Variable) -> ThetaFunction:
         return ThetaFunction(self.parameters, -self.parameters.in_values(penalty))
 
     @cached_property
     def _pilot(self) -> Pilot:
         """The pilot, at its start. Terms with no density enter it through their own losses."""
-        rest = Objective([], self.log_priors, self.earlier)
+        rest = Objective([], self.log_priors, self._earlier)
         theta, losses = self.parameters.initial, []
         for term in self.terms:
             if self._densities[term] is None:
@@ -182,7 +210,12 @@ class Posterior:
                 if rate == "auto":
                     rate = rough_rate(bound, theta) if term.distribution is None else 1.0
                 losses.append((term, bound.rows(rate)))
-        judges = [Judge(density) for density in self._densities.values() if density is not None]
+        n_earlier = self.earlier.n_rows if self.earlier else 0
+        judges = [
+            judge_for(density, n_earlier)
+            for density in self._densities.values()
+            if density is not None
+        ]
         pilot = Pilot(self.parameters, judges, replace(rest, losses=losses), self.hierarchy)
         pilot.start(theta)
         return pilot
@@ -217,7 +250,7 @@ class Posterior:
             losses = [(each.term, rows) for each in fixed for rows in each.pieces]
             losses += [(each.term, rows) for each in by_row for rows in each.pieces()]
             losses += [(each.term, each.bound.rows(each.rate)) for each in sandwiched]
-            objective = Objective(losses, self.log_priors, self.earlier)
+            objective = Objective(losses, self.log_priors, self._earlier)
             for blocks, part in objective.components(self.parameters.blocks):
                 if not unsettled.isdisjoint(blocks):
                     moving = positions([b for b in blocks if b not in self.hierarchy.scales])

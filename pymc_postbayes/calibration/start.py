@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.design import regressors
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions
-from pymc_postbayes.calibration.roles import Hierarchy
+from pymc_postbayes.core.trimmed import remoteness, standardised_residuals
 from pymc_postbayes.losses.base import Bound
-from pymc_postbayes.core.trimmed import standardised_residuals
 
 _CUTOFF = 2.7
 _LENIENT_CUTOFF = 8  # for flexible densities, whose minor modes are no outliers
@@ -37,7 +37,9 @@ def bulk_rows(density: Density, theta: np.ndarray | None, latent: Sequence[Block
             _LENIENT_CUTOFF if is_flexible else _CUTOFF + np.log(term.event_size) / 2
         )
         if term.discrete:  # small counts are tied and skewed, so only a large one can stand out
-            near |= density.z < np.quantile(density.z, 0.5) + 5
+            near |= np.abs(density.z - np.median(density.z)) < 5
+            # Binary rows can mislead only through remote covariates. They return if they fit.
+            near &= remoteness(design) < _CUTOFF + 1
         keep &= near
     return keep * 1.0
 

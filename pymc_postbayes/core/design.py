@@ -25,7 +25,8 @@ def regressors(
     for slot, column in term.columns.items():
         if slot is not term.y and column.value.shape == (term.n_rows,) and term.discrete:
             columns.append(np.log(np.abs(column.value) + 0.5)[:, None])  # numbers of trials
-    return np.nan_to_num(np.hstack(columns), copy=False, posinf=0, neginf=0)
+    design = np.hstack(columns)
+    return design if np.isfinite(design.sum()) else np.nan_to_num(design, posinf=0, neginf=0)
 
 
 def _fixed_effects(

@@ -1,7 +1,8 @@
 """A model's free variables as one unconstrained vector θ, and graphs as functions of it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -115,6 +116,23 @@ class Parameters:
     def probe(self) -> np.ndarray:
         """A fixed point near the initial one, clear of its zeros and symmetries."""
         return self.initial + np.random.default_rng(0).uniform(-0.5, 0.5, self.size)
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each entry of θ."""
+        return [f"{block.value.name}[{i}]" for block in self.blocks for i in range(block.size)]
+
+    def untransformed(self, blocks: Collection[Block]) -> "Parameters":
+        """Return the same layout, with some variables taken at their constrained values."""
+        other = copy(self)
+        other.blocks = [
+            replace(block, value=block.rv.type(), transform=None) if block in blocks else block
+            for block in self.blocks
+        ]
+        other._in_values = self._in_values | {
+            b.rv: b.value for b in other.blocks if b.transform is None
+        }
+        return other
 
     def in_values(self, graph: Variable) -> Variable:
         """Rewrite a graph of the model's variables as a graph of their unconstrained values."""

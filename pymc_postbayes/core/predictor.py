@@ -124,7 +124,7 @@ class Predictor:
             chunk = self.function.derivatives(theta, self.index[columns])
             chunks.append(sparse.csr_array(chunk) if wide else chunk)
         if not wide:
-            return np.ascontiguousarray((np.vstack(chunks) if len(chunks) > 1 else chunks[0]).T)
+            return np.ascontiguousarray(np.vstack(chunks) if len(chunks) > 1 else chunks[0]).T
         jacobian = sparse.vstack(chunks).T.tocsr()
         dense = jacobian.nnz > _SPARSE_DENSITY * self.size * len(self.index)
         return jacobian.toarray() if dense else jacobian

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.predictor import Predictor
@@ -172,6 +173,8 @@ class Reference:
     power: np.ndarray
     width: np.ndarray
     keep: np.ndarray
+    envelope: Variable | None = None
+    """A log-density, as a graph of y, that stands in for the fitted one."""
 
 
 def default_power(dimension: int) -> float:

@@ -21,7 +21,7 @@ from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program, evaluate
 from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalarise, unbroadcast
-from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, sources, unwrap
+from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, sources
 
 
 class DataTerm:

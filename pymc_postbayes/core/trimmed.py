@@ -28,8 +28,8 @@ def standardised_residuals(
 
     starts = max(_STARTS * 100 // max(p * p, 100), 10)
     subsets = _smallest(rng.random((starts, n)), min(p + 1, n))
-    remoteness = np.abs(x).max(axis=1) + np.abs(y) / _spread(y)
-    subsets[:3] = _smallest(np.stack([np.abs(y), remoteness, np.abs(x).sum(axis=1)]), half)
+    distance = np.abs(x).max(axis=1) + np.abs(y) / _spread(y)
+    subsets[:3] = _smallest(np.stack([np.abs(y), distance, np.abs(x).sum(axis=1)]), half)
     for step in range(12):
         coefficients = _least_squares(x, y, subsets)
         squares = (y - coefficients @ x.T) ** 2
@@ -46,6 +46,12 @@ def standardised_residuals(
     slopes[columns] = best
     slopes[1:] /= scale
     return (response - level - slopes[0] - (design @ slopes[1:] - centre @ slopes[1:])) / sd
+
+
+def remoteness(design: np.ndarray) -> np.ndarray:
+    """Return each row's largest distance from a column's median, in robust sds."""
+    distance = np.abs(design - np.median(design, axis=0)) / _spread(design)
+    return distance.max(axis=1, initial=0) * special.ndtri(0.8)
 
 
 def _sample_rows(response: np.ndarray, counts: np.ndarray, most: int) -> np.ndarray:

@@ -6,19 +6,21 @@ exp(−f(m, φ)) det(A)^(−1/2), where m and A are the conditional mean and pre
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy import linalg
 
 from pymc_postbayes.calibration.posterior import Posterior
-from pymc_postbayes.core.objective import Objective, Quadratic
+from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
 from pymc_postbayes.inference.grid import fit_grid
+from pymc_postbayes.inference.truncated import draw_truncated
 
 _MAX_SCALARS = 2
-_MAX_FACTOR_ENTRIES = 2**27  # over all nodes of a grid
+_MAX_CACHED_ENTRIES = 2**25
+_MAX_FLOPS = 2**38
 _CHUNK_ENTRIES = 2**19
 
 
@@ -29,12 +31,9 @@ class NotAnalytic(Exception):
 @dataclass(frozen=True)
 class _Part:
     objective: Objective
+    blocks: list[Block]
     gaussian: list[Block]
     scalars: list[Block]
-
-    @property
-    def names(self) -> str:
-        return ", ".join(f"'{block.name}'" for block in [*self.gaussian, *self.scalars])
 
 
 def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -42,41 +41,50 @@ def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> n
     parameters = posterior.parameters
     if not parameters.is_continuous:
         raise NotAnalytic("it has a discrete free variable")
-    parts = [
-        _split(blocks, objective)
-        for blocks, objective in posterior.objective().components(parameters.blocks)
-    ]
     theta = np.tile(parameters.initial, (size, 1))
-    for part in parts:
+    parts = [
+        _split(*component) for component in posterior.objective().components(parameters.blocks)
+    ]
+    # The parts that are likeliest to have no exact sampler come first, so that no work is wasted.
+    for part in sorted(parts, key=lambda part: -len(positions(part.scalars))):
         inner, outer = positions(part.gaussian), positions(part.scalars)
-        if len(outer):
-            theta[:, outer], theta[:, inner] = _draw_conditionally(part, posterior.start, size, rng)
+        if not len(outer):
+            theta[:, inner] = _draw_gaussian(part, parameters.initial, size, rng)
             continue
-        # A second solve, from the first one's answer, removes the rounding of a remote start.
-        centre = parameters.initial.copy()
-        hessian = part.objective.hessian(centre, exact=_is_curved(part))[np.ix_(inner, inner)]
-        root = _root(hessian)
-        for _ in range(2 if root is not None else 0):
-            gradient = part.objective.value_and_gradient(centre[None])[1][0, inner]
-            centre[inner] -= linalg.cho_solve((root, True), gradient, check_finite=False)
-        if root is None or not np.isfinite(part.objective.value(centre[None])).all():
-            raise ValueError(
-                f"The posterior of {part.names} is improper or not finite. Give a proper prior to "
-                "whatever the data leave undetermined, and check the data for overflow."
-            )
-        theta[:, inner] = centre[inner] + _noise(root, rng.standard_normal((size, len(inner))))
+        try:
+            theta[:, outer], theta[:, inner] = _draw_conditionally(part, posterior, size, rng)
+        except NotAnalytic:
+            draws = draw_truncated(posterior, part.blocks, size, rng)
+            if draws is None:
+                raise
+            theta[:, positions(part.blocks)] = draws
     return theta
 
 
-def _split(blocks: Sequence[Block], objective: Objective) -> _Part:
+def _split(blocks: list[Block], objective: Objective) -> _Part:
     gaussian = quadratic_blocks(blocks, objective.degree)
-    part = _Part(objective, gaussian, [block for block in blocks if block not in gaussian])
-    if len(positions(part.scalars)) > _MAX_SCALARS:
-        names = ", ".join(f"'{block.name}'" for block in part.scalars)
-        raise NotAnalytic(
-            f"its log-density is not quadratic in {names}, more than {_MAX_SCALARS} scalars"
+    return _Part(objective, blocks, gaussian, [block for block in blocks if block not in gaussian])
+
+
+def _draw_gaussian(
+    part: _Part, start: np.ndarray, size: int, rng: np.random.Generator
+) -> np.ndarray:
+    inner, mean = positions(part.gaussian), start.copy()
+    root = _root(part.objective.hessian(mean, exact=_is_curved(part))[np.ix_(inner, inner)])
+    # A second solve, from the first one's answer, removes the rounding of a remote start.
+    for _ in range(2 if root is not None else 0):
+        gradient = part.objective.value_and_gradient(mean[None])[1][0, inner]
+        mean[inner] -= linalg.cho_solve((root, True), gradient, check_finite=False)
+    if root is None or not np.isfinite(mean).all():
+        raise ValueError(
+            f"The posterior of {_names(part.blocks)} is improper or not finite. Give a proper prior "
+            "to whatever the data leave undetermined, and check the data for overflow."
         )
-    return part
+    return mean[inner] + _noise(root, rng.standard_normal((size, len(inner))))
+
+
+def _names(blocks: Sequence[Block]) -> str:
+    return ", ".join(f"'{block.name}'" for block in blocks)
 
 
 def _is_curved(part: _Part) -> bool:
@@ -98,33 +106,41 @@ def _noise(root: np.ndarray, normals: np.ndarray) -> np.ndarray:
 
 
 def _draw_conditionally(
-    part: _Part, start: np.ndarray, size: int, rng: np.random.Generator
+    part: _Part, posterior: Posterior, size: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     inner, outer = positions(part.gaussian), positions(part.scalars)
+    if len(outer) > _MAX_SCALARS:
+        raise NotAnalytic(
+            f"its log-density is not quadratic in {_names(part.scalars)}, which are more than "
+            f"{_MAX_SCALARS} scalars"
+        )
+    start = posterior.start
     if not len(inner):
-        grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17)
+        grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17, rotate=True)
     else:
         conditional = _conditional(part, start)
 
         def log_density(points: np.ndarray) -> np.ndarray:
             return np.array([conditional(tuple(point))[0] for point in points])
 
-        grid = fit_grid(
-            log_density, start[outer], min(_MAX_FACTOR_ENTRIES // len(inner) ** 2, 65**2)
-        )
+        # Where both scalars enter one factor, a fine grid would take longer than NUTS.
+        is_separable = (0, 1) not in _by_scalars(part)
+        most = min(_MAX_FLOPS // len(inner) ** 3, 129**2 if is_separable else 33**2)
+        grid = fit_grid(log_density, start[outer], max(most, 129), rotate=not is_separable)
     if grid is None:
-        raise NotAnalytic(f"no grid of modest size resolves the posterior of {part.names}")
+        raise NotAnalytic(f"no grid of modest size resolves the posterior of {_names(part.blocks)}")
     x = grid.draw(size, rng)
     beta = np.zeros((size, len(inner)))
     if len(inner):
         normals, nodes, total = rng.standard_normal(beta.shape), grid.nodes, np.zeros((size, 1))
-        for corner, weights in grid.neighbours(x):
-            for node in np.unique(corner):
-                draws = np.flatnonzero(corner == node)
-                _, mean, root = conditional(tuple(nodes[node]))
-                if root is not None:
-                    beta[draws] += weights[draws, None] * (mean + _noise(root, normals[draws]))
-                    total[draws, 0] += weights[draws]
+        corners, shares = map(np.concatenate, zip(*grid.neighbours(x), strict=True))
+        order = np.argsort(corners, kind="stable")
+        for group in np.split(order, np.flatnonzero(np.diff(corners[order])) + 1):
+            _, mean, root = conditional(tuple(nodes[corners[group[0]]]))
+            if root is not None:
+                draws, weights = group % size, shares[group, None]
+                beta[draws] += weights * (mean + _noise(root, normals[draws]))
+                total[draws] += weights
         beta /= total
     return grid.points(x), beta
 
@@ -150,37 +166,56 @@ def _marginal_alone(part: _Part, start: np.ndarray) -> Callable[[np.ndarray], np
 def _conditional(part: _Part, start: np.ndarray) -> Callable[[tuple], tuple]:
     """Return a function from φ to its log marginal, and the mean and precision root of β."""
     inner, outer = positions(part.gaussian), positions(part.scalars)
-    block, exact, objective = np.ix_(inner, inner), _is_curved(part), part.objective
+    exact, groups = _is_curved(part), _by_scalars(part)
 
-    # Whatever φ does not enter is one fixed quadratic, however many rows it sums over.
-    def is_fixed(factor: object) -> bool:
-        return set(part.scalars).isdisjoint(factor.blocks)  # type: ignore[attr-defined]
-
-    fixed = Objective(
-        [pair for pair in objective.losses if is_fixed(pair[1])],
-        list(filter(is_fixed, objective.log_priors)),
-    )
-    slope = fixed.value_and_gradient(start[None])[1][0, inner]
-    summary = Quadratic(inner, start[inner], fixed.hessian(start, exact=exact)[block], slope)
-    objective = replace(
-        objective,
-        losses=[pair for pair in objective.losses if not is_fixed(pair[1])],
-        log_priors=[prior for prior in objective.log_priors if not is_fixed(prior)],
-        quadratics=[*objective.quadratics, summary],
-    )
-
-    @cache
-    def conditional(scalars: tuple) -> tuple:
+    # On a grid, factors that one scalar enters are expanded once for each of its values.
+    @lru_cache(maxsize=_MAX_CACHED_ENTRIES // len(inner) ** 2 + len(groups))
+    def expansion(entered: tuple[int, ...], values: tuple) -> tuple:
         theta = start.copy()
-        theta[outer] = scalars
+        theta[outer[list(entered)]] = values
+        value, gradient = groups[entered].value_and_gradient(theta[None])
+        hessian = groups[entered].hessian(theta, exact=exact)
+        return value[0], gradient[0, inner], hessian[np.ix_(inner, inner)]
+
+    def conditional(scalars: tuple) -> tuple:
         with np.errstate(all="ignore"):
-            root = _root(objective.hessian(theta, exact=exact)[block])
+            parts = [expansion(entered, tuple(scalars[k] for k in entered)) for entered in groups]
+            value, gradient, hessian = map(sum, zip(*parts, strict=True))
+            root = _root(hessian)
             if root is None:
                 return -np.inf, None, None
-            gradient = objective.value_and_gradient(theta[None])[1][0, inner]
-            theta[inner] -= linalg.cho_solve((root, True), gradient, check_finite=False)
-            # Evaluating at the mean, rather than completing the square, cannot overstate the mass.
-            log_mass = -objective.value(theta[None])[0] - np.log(np.diag(root)).sum()
-        return (log_mass, theta[inner], root) if np.isfinite(log_mass) else (-np.inf, None, None)
+            step = linalg.cho_solve((root, True), gradient, check_finite=False)
+            fall = step @ gradient / 2
+            # Discounting the fall by its rounding error keeps a remote φ from gaining false mass.
+            log_mass = fall * (1 - 1e-14 * len(inner)) - value - np.log(np.diag(root)).sum()
+        return (
+            (log_mass, start[inner] - step, root)
+            if np.isfinite(log_mass)
+            else (-np.inf, None, None)
+        )
 
     return conditional
+
+
+def _by_scalars(part: _Part) -> dict[tuple[int, ...], Objective]:
+    """Group the objective's factors by which of the scalars enter them."""
+    outer, whole = positions(part.scalars), part.objective
+
+    def key(index: np.ndarray) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(np.isin(outer, index)).tolist())
+
+    keys = (
+        [key(positions(rows.blocks)) for _, rows in whole.losses],
+        [key(positions(prior.blocks)) for prior in whole.log_priors],
+        [key(quadratic.index) for quadratic in whole.quadratics],
+    )
+    factors = whole.losses, whole.log_priors, whole.quadratics
+    return {
+        entered: Objective(
+            *(
+                [f for f, k in zip(fs, ks, strict=True) if k == entered]
+                for fs, ks in zip(factors, keys, strict=True)
+            )
+        )
+        for entered in sorted({k for ks in keys for k in ks})
+    }

@@ -22,6 +22,7 @@ from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.inference.result import Result
 from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.model.dims import plain_model
 from pymc_postbayes.model.observations import assign, build_posterior, find_observations
 
 _TOLERANCE = 1e-6  # the square of the error left in a draw, in sds of the draws
@@ -84,7 +85,7 @@ def sample_bootstrap(
     cores = min(os.cpu_count() or 1, 4) if cores is None else count(cores, "cores")
     if prior_weight != 0:
         prior_weight = positive(prior_weight, "prior_weight, unless it is 0,", "auto")
-    model, rng = pm.modelcontext(model).root, get_random_generator(random_seed)
+    model, rng = plain_model(model), get_random_generator(random_seed)
     observations = assign(find_observations(model), loss, None, frequency_weights)
     observations = [replace(each, loss=each.loss or LogLoss()) for each in observations]
     posterior = build_posterior(model, observations, initvals)

@@ -65,9 +65,14 @@ class Grid:
         ]
 
 
-def fit_grid(log_density: LogDensity, start: np.ndarray, max_nodes: int) -> Grid | None:
-    """Find a grid that holds the mass and resolves it, or None if `max_nodes` are too few."""
-    centre, factor = _standardise(log_density, start)
+def fit_grid(
+    log_density: LogDensity, start: np.ndarray, max_nodes: int, rotate: bool
+) -> Grid | None:
+    """Find a grid that holds the mass and resolves it, or None if `max_nodes` are too few.
+
+    Unless it may `rotate`, its axes are those of φ.
+    """
+    centre, factor = _standardise(log_density, start, rotate)
     if not np.isfinite(factor).all():
         return None
 
@@ -102,7 +107,9 @@ def fit_grid(log_density: LogDensity, start: np.ndarray, max_nodes: int) -> Grid
     return None
 
 
-def _standardise(log_density: LogDensity, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _standardise(
+    log_density: LogDensity, start: np.ndarray, rotate: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the mode, and a factor that makes the density there roughly standard Gaussian."""
     centre, factor = start.astype(float), 0.3 * np.eye(len(start))
     for _ in range(1 if len(start) == 1 else 12):
@@ -118,14 +125,15 @@ def _standardise(log_density: LogDensity, start: np.ndarray) -> tuple[np.ndarray
             )
             centre, factor[:, k] = centre + shift * axis, width * axis
             moves.append(abs(shift[0] / width[0]))
-        if len(start) == 2:
+        tilt = 0.0
+        if len(start) == 2 and rotate:
             corners = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1]]) / 2
             with np.errstate(invalid="ignore"):
                 values = log_density(centre + corners @ factor.T)
                 tilt = np.clip(np.nan_to_num(values[2:].sum() - values[:2].sum()), -0.95, 0.95)
             factor = factor @ inverse_root(np.array([[1, tilt], [tilt, 1]]))
-            if max(*moves, abs(tilt)) < 0.3:
-                break
+        if max(*moves, abs(tilt)) < 0.3:
+            break
     return centre, factor
 
 

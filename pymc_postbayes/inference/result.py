@@ -15,6 +15,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_postbayes.calibration.posterior import Posterior, ResolvedTerm
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.graphs.walk import rebuild, sources
+from pymc_postbayes.inference.sequential import summarise
 from pymc_postbayes.model.rewrite import restore_distributions
 from pymc_postbayes.version import __version__
 
@@ -109,7 +110,9 @@ class Result:
             del tree["constant_data"]
         if weights := self._robust_weights(theta):
             tree["robust_weight"] = weights
-        tree["calibration"] = self._calibration()
+        tree["calibration"] = self._calibration().assign(
+            summarise(self.posterior, theta) if method == "analytic" else {}
+        )
         return tree
 
     def _evaluate(self, var: Variable, theta: np.ndarray) -> np.ndarray:
@@ -134,7 +137,11 @@ class Result:
         graphs = rebuild([self.ordinary[name] for name in self.imputed], seen)
         inputs = [self.ordinary[name] for name in free]
         draw = pm.compile(
-            inputs, graphs, random_seed=rng, mode="FAST_COMPILE", on_unused_input="ignore"
+            inputs,
+            graphs,
+            random_seed=int(rng.integers(2**30)),
+            mode="FAST_COMPILE",
+            on_unused_input="ignore",
         )
         shape = draws.sizes["chain"], draws.sizes["draw"]
         stacked = [draws[name].values.reshape(-1, *draws[name].shape[2:]) for name in free]

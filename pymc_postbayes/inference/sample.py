@@ -12,9 +12,11 @@ from pymc.util import get_random_generator
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.inputs import count
 from pymc_postbayes.core.parameters import Parameters
-from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.inference.analytic import NotAnalytic, draw_exactly
 from pymc_postbayes.inference.result import Result
+from pymc_postbayes.inference.sequential import recall
+from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.model.dims import plain_model
 from pymc_postbayes.model.observations import build_posterior, find_observations, with_losses
 from pymc_postbayes.model.rewrite import as_model
 
@@ -26,6 +28,7 @@ def sample(
     learning_rate: Any = None,
     method: Literal["auto", "analytic", "mcmc"] = "auto",
     frequency_weights: Any = None,
+    previous: xr.DataTree | None = None,
     chains: int | None = 4,
     random_seed: Any = None,
     var_names: Sequence[str] | None = None,
@@ -53,6 +56,9 @@ def sample(
         "analytic" raises an error if there is no exact sampler.
     frequency_weights : array_like or dict, optional
         How many times each row counts.
+    previous : xarray.DataTree, optional
+        An exact fit of the same model to earlier data. The result is then the posterior given those
+        data too, in a time that does not depend on their number. Their loss must be quadratic.
     chains, random_seed, var_names, initvals, model
         As in ``pm.sample``. The model is not changed.
     **kwargs
@@ -82,10 +88,10 @@ def sample(
     if unknown := sorted(set(kwargs) - _MCMC_OPTIONS):
         raise TypeError(f"pb.sample does not take {unknown}.")
     draws, chains = count(draws, "draws"), count(4 if chains is None else chains, "chains")
-    model, rng = pm.modelcontext(model).root, get_random_generator(random_seed)
+    model, rng = plain_model(model), get_random_generator(random_seed)
     observations = with_losses(find_observations(model), loss, learning_rate, frequency_weights)
     first_initvals = initvals if initvals is None or isinstance(initvals, Mapping) else initvals[0]
-    posterior = build_posterior(model, observations, first_initvals)
+    posterior = build_posterior(model, observations, first_initvals, recall(previous))
     result = Result(posterior, var_names)
 
     if method != "mcmc":

@@ -17,6 +17,7 @@ from pymc_postbayes.core.rows import Column, PairedRows, Rows
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.graphs.calculus import derivative
 from pymc_postbayes.losses.base import Bound, Loss
+from pymc_postbayes.losses.score import score_and_slope
 from pymc_postbayes.losses.weighting import Weight, check_support, check_weight, squared_weight
 from pymc_postbayes.losses.wsm import require_smooth
 
@@ -120,9 +121,7 @@ class KSD(Loss):
             z / scale, numbers(w) * units, stretch, slope * units, scale, covariates
         )
         own = None if isinstance(self.weight, str) else u
-        return _Paired(
-            term, derivative(density.kernel, term.y), columns, own, {"bandwidth": scale}, pairs
-        )
+        return _Paired(term, score_and_slope(density)[0], columns, own, {"bandwidth": scale}, pairs)
 
 
 def _whitened_covariates(term: DataTerm, reference: Reference) -> np.ndarray:

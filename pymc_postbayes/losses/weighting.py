@@ -78,6 +78,8 @@ def density_power_weight(
             typical = density.support.from_real(reference.profile.mode)
         mask = gone if term.values.ndim == 1 else gone[:, None]
         columns[term.y] = Column(np.where(mask, typical, term.values))
-    log_q = density.frozen(density.log_q, reference.at, columns)
+    log_q = reference.envelope
+    if log_q is None:
+        log_q = density.frozen(density.log_q, reference.at, columns)
     deviance = term.column(columns, reference.peak) - log_q
     return term.column(columns, ~gone) * pt.exp(-term.column(columns, power) * deviance)

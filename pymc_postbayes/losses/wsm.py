@@ -3,18 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.density import NOT_ROBUST, Density
 from pymc_postbayes.core.profile import At, Reference
 from pymc_postbayes.core.rows import Column
 from pymc_postbayes.core.term import DataTerm
-from pymc_postbayes.graphs.calculus import derivative, simplified_derivative
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
+from pymc_postbayes.losses.score import own_slope, score_and_slope
 from pymc_postbayes.losses.weighting import Weight, check_support, check_weight, squared_weight
 
 
@@ -75,12 +73,12 @@ class WSM(Loss):
     def bind(self, term: DataTerm, density: Density, reference: Reference | None) -> Bound:
         columns = dict(density.columns)
         u = squared_weight(self.weight, density, reference, columns)
-        if not self.follows_model:
+        if u.ndim == 1 and term.values.ndim == 2:
+            u = u[:, None]
+        if reference is None or not self.follows_model:
             per_row = u.mean(axis=1) if u.ndim == 2 else u
             return Bound(term, score_matching(density, u), columns, per_row)
-        assert reference is not None
         units = unit_free(density, reference.fitted, reference.width, columns)
-        u = u[:, None] if term.values.ndim == 2 else u
         return Bound(term, score_matching(density, units * u), columns)
 
 
@@ -104,15 +102,10 @@ def score_matching(density: Density, u: Variable) -> Variable:
     y = density.term.y
     if density.term.discrete:
         return _neighbour_ratios(density, u)
-    u = u * density.stretch**2 if y.ndim < 2 or u.ndim != 1 else u[:, None] * density.stretch**2
-    score = simplified_derivative(density.kernel, y)
-    if y.ndim < 2:
-        slope = simplified_derivative(u + pt.zeros_like(y), y)
-        return u * (score**2 + 2 * simplified_derivative(score, y)) + 2 * slope * score
-    flux, axis = u * score, pt.tensor(shape=(density.term.event_size,))
-    along_axis = derivative(flux * axis, y) @ axis
-    divergence = vectorize_graph(along_axis, {axis: pt.constant(np.eye(density.term.event_size))})
-    return (flux * score).sum(axis=1) + 2 * divergence.sum(axis=0)
+    u = u * density.stretch**2
+    score, slope = score_and_slope(density)
+    loss = u * (score**2 + 2 * slope) + 2 * own_slope(u, y) * score
+    return loss.sum(axis=1) if y.ndim == 2 else loss
 
 
 def unit_free(density: Density, at: At, width: Any, columns: dict[Variable, Column]) -> Variable:

@@ -1,6 +1,6 @@
 """The Op that carries a loss inside a model's graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from pymc_postbayes.calibration.posterior import ResolvedTerm
 from pymc_postbayes.core.recipe import Observation
+from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import rebuild
 
 
@@ -25,9 +26,23 @@ class LossMarker(OpFromGraph):
     Its inputs are the data, then the `declared` term's arguments, then whatever else the loss reads.
     """
 
-    def __init__(self, *args: Any, declared: Observation, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, declared: Observation, training: Mapping[int, np.ndarray], **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.declared = declared
+        self.training = training
+        """The values, by input position, of the data that the loss was calibrated on."""
+
+    def pullback(self, inputs: list[Variable], *args: Any) -> Any:
+        # The inner graph checks this too, but nutpie does not pass on an error from a logp.
+        for position, expected in self.training.items():
+            data = inputs[position]
+            if isinstance(data, SharedVariable | Constant) and not np.array_equal(
+                evaluate(data), expected
+            ):
+                raise ValueError(_stale_message(self.declared.name))
+        return super().pullback(inputs, *args)
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) and self.declared is other.declared  # type: ignore[attr-defined]
@@ -36,7 +51,7 @@ class LossMarker(OpFromGraph):
         return super().__hash__()
 
 
-def read_marker(potential: Variable, model: pm.Model) -> Observation | None:
+def read_marker(potential: Variable) -> Observation | None:
     """Return the term that a Potential stands for, if it is a loss."""
     if potential.owner is None or not isinstance(potential.owner.op, LossMarker):
         return None
@@ -72,27 +87,24 @@ def build_marker(resolved: ResolvedTerm, model: pm.Model, guard_data: bool = Tru
     watched = [] if follows_data or not guard_data else _training_data(declared, model)
     outer = [*declared, *further, *(var for var in watched if var not in (*declared, *further))]
     inner = [var.type() for var in outer]
-    guarded = dict(zip(outer, inner, strict=True))
-    if watched:
-        unchanged = [_equals(guarded[var], var.get_value()) for var in watched]
-        check = CheckAndRaise(ValueError, _stale_message(term.name))
-        rows = check(
-            rebuild(
-                [rows],
-                {
-                    old: check(new, *unchanged) if getattr(new, "dtype", "") == "float64" else new
-                    for old, new in guarded.items()
-                },
-            )[0],
-            *unchanged,
+    training = {outer.index(var): var.get_value() for var in watched}
+    unchanged = [_equals(inner[position], value) for position, value in training.items()]
+
+    def checked(var: Variable) -> Variable:
+        is_needed = unchanged and isinstance(var.type, pt.TensorType)
+        return (
+            CheckAndRaise(ValueError, _stale_message(term.name))(var, *unchanged)
+            if is_needed
+            else var
         )
-    else:
-        [rows] = rebuild([rows], guarded)
-    loose = replace(observation, arguments=(), data=None, variable=None)
+
+    # Checking the inputs puts this error ahead of any that a changed shape would cause.
+    [rows] = rebuild([rows], dict(zip(outer, map(checked, inner), strict=True)))
     marker = LossMarker(
         inner,
         [-rows],
-        declared=loose,
+        declared=replace(observation, arguments=(), data=None, variable=None),
+        training=training,
         inline=True,
         name=type(observation.loss).__name__,
         on_unused_input="ignore",
@@ -121,7 +133,7 @@ def _training_data(inputs: Sequence[Variable], model: pm.Model) -> list[Variable
         var
         for var in found
         if isinstance(var, SharedVariable)
-        and var.type.__class__ is pt.TensorType
+        and isinstance(var.type, pt.TensorType)
         and var not in model.dim_lengths.values()
     ]
 

@@ -13,9 +13,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.calibration.posterior import Earlier, Posterior
 from pymc_postbayes.core.inputs import as_floats, positive
-from pymc_postbayes.core.objective import Quadratic
 from pymc_postbayes.core.recipe import Observation, distribution_recipe
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import operation, unwrap
@@ -26,7 +25,7 @@ from pymc_postbayes.model.marker import read_marker
 
 def find_observations(model: pm.Model) -> list[Observation]:
     """Return the model's observed variables, which have no loss, and its declared losses."""
-    markers = (read_marker(potential, model) for potential in model.potentials)
+    markers = (read_marker(potential) for potential in model.potentials)
     return [*(_read_observed(rv, model) for rv in model.observed_RVs), *filter(None, markers)]
 
 
@@ -113,7 +112,7 @@ def build_posterior(
     model: pm.Model,
     observations: Sequence[Observation],
     initvals: Mapping[Any, Any] | None = None,
-    earlier: Sequence[Quadratic] = (),
+    earlier: Earlier | None = None,
 ) -> Posterior:
     """Resolve the losses. Observed variables that are not among `observations` stay as they are."""
     replaced = [each.variable for each in observations]

@@ -13,6 +13,7 @@ from pymc_postbayes.core.recipe import Observation, distribution_recipe, loss_re
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.losses.base import Loss
 from pymc_postbayes.losses.log_loss import OwnLoss
+from pymc_postbayes.model.dims import has_named_axes
 from pymc_postbayes.model.marker import build_marker, read_marker
 from pymc_postbayes.model.observations import build_posterior, check_loss, check_rate
 
@@ -76,6 +77,11 @@ def Potential(
     root, full_name = model.root, model.name_for(name)
     if {full_name, f"{full_name}_loss"}.intersection(root.named_vars):
         raise ValueError(f"The model already has a variable '{full_name}' or '{full_name}_loss'.")
+    if has_named_axes(root):
+        raise ValueError(
+            f"'{full_name}' is in a model that uses pymc.dims, where PyMC cannot differentiate a "
+            "Potential. Observe it as usual, and pass the loss to pb.sample or pb.generalise."
+        )
     data = _as_data(observed, full_name, root)
     if dist is None and callable(loss) and not isinstance(loss, type):
         recipe, arguments = loss_recipe(loss, data, full_name)
@@ -92,7 +98,7 @@ def Potential(
         counts = as_floats(counts, f"The frequency weights of '{full_name}'")
     observation = Observation(full_name, recipe, arguments, data, None, dims, loss, rate, counts)
 
-    declared = filter(None, (read_marker(potential, root) for potential in root.potentials))
+    declared = filter(None, (read_marker(potential) for potential in root.potentials))
     resolved = build_posterior(root, [*declared, observation]).resolved[-1]
     rows = build_marker(resolved, root)
     return pm.Potential(f"{name}_loss", rows, model=model, dims=dims and dims[: rows.ndim])

@@ -15,6 +15,7 @@ from pytensor.graph.fg import FunctionGraph
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.graphs.walk import rebuild
+from pymc_postbayes.model.dims import plain_model
 from pymc_postbayes.model.marker import build_marker, read_marker
 from pymc_postbayes.model.observations import (
     build_posterior,
@@ -56,7 +57,7 @@ def generalise(
     >>> pb.generalise(model, pb.WSM()).potentials
     [y_loss]
     """
-    model = model.root
+    model = plain_model(model)
     observations = with_losses(find_observations(model), loss, learning_rate, frequency_weights)
     return as_model(build_posterior(model, observations))
 
@@ -84,12 +85,13 @@ def standard(model: pm.Model) -> pm.Model:
     >>> [rv.name for rv in pb.standard(model).observed_RVs]
     ['y']
     """
-    for each in find_observations(model.root):
+    model = plain_model(model)
+    for each in find_observations(model):
         if not each.recipe.is_distribution:
             raise ValueError(
                 f"'{each.name}' is a loss with no distribution, so the model has no ordinary twin."
             )
-    return restore_distributions(model.root)
+    return restore_distributions(model)
 
 
 def as_model(posterior: Posterior, guard_data: bool = True) -> pm.Model:
@@ -104,6 +106,9 @@ def as_model(posterior: Posterior, guard_data: bool = True) -> pm.Model:
             fgraph.add_output(
                 model_potential(rows, f"{observation.name}_loss", *dims), import_missing=True
             )
+        if posterior.earlier:
+            [loss] = rebuild([posterior.earlier_graph()], memo)
+            fgraph.add_output(model_potential(-loss, "earlier_loss"), import_missing=True)
         for resolved in posterior.resolved:
             observation = resolved.term.observation
             for var in (observation.variable, *imputed_leaves(observation, model)):
@@ -121,7 +126,7 @@ def restore_distributions(model: pm.Model) -> pm.Model:
     """Copy a model, making an observed variable of each loss that has a distribution."""
     twin = _edited_copy(model, lambda fgraph, memo: None)
     for potential in list(twin.potentials):
-        declared = read_marker(potential, twin)
+        declared = read_marker(potential)
         if declared is None or not declared.recipe.is_distribution:
             continue
         twin.potentials.remove(potential)
@@ -155,6 +160,9 @@ def _edited_copy(
         fgraph, memo = fgraph_from_model(bare, inlined_views=True)
     edit(fgraph, {old: new for old, new in memo.items() if isinstance(old, Variable)})
     copy = model_from_fgraph(fgraph, mutate_fgraph=True)
+    order = list(model.named_vars)
+    for variables in (copy.free_RVs, copy.deterministics):
+        variables.sort(key=lambda var: order.index(var.name))
     for rv, value in model.rvs_to_initial_values.items():
         if value is not None and rv.name in copy.named_vars:
             copy.set_initval(copy[rv.name], value)
