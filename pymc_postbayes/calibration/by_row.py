@@ -57,14 +57,14 @@ class RowCalibration:
         """Hold the other predictors at their values at θ. Return the move in standard errors."""
         moved = 0.0
         for k, predictor in enumerate(self.judge.held, start=1):
-            step = predictor.value(theta[None]) - self._at[predictor]
-            precision = self._precision[:, k, k]
-            moved += np.sum(step**2 * precision * self.term.counts)
-            # The expansion is good for about one row's worth of noise.
-            with np.errstate(divide="ignore"):
-                step = np.clip(
-                    step, *(np.array([-1, 1]) / np.sqrt(precision.mean())).clip(-1e300, 1e300)
-                )
+            # Far from the pilot a bounded loss levels off, and its gradient says nothing.
+            pilot = self._reference.at[predictor]
+            reach = (0.4 if self.loss.follows_model else 1.5) * self._row_noise[k]
+            step = (
+                np.clip(predictor.value(theta[None]), pilot - reach, pilot + reach)
+                - self._at[predictor]
+            )
+            moved += np.sum(step**2 * self._precision[:, k, k] * self.term.counts)
             self._at[predictor] = self._at[predictor] + step
             if self._projection[:, k - 1].any():
                 self._at[self.judge.live] = (
@@ -81,8 +81,13 @@ class RowCalibration:
         if not judge.held:
             return self._rate / judge.excess_variance(self._reference.at)
         # A held noise scale is an estimate, which widens an interval as Student's t does.
-        freedom = 0.75 * (np.sum(judge.weights * (1 - judge.leverage)) + judge.n_earlier)
-        return self._rate / (1 + 2 / max(freedom, 0.5))
+        return self._rate / (1 + 2 / self._freedom)
+
+    @property
+    def _freedom(self) -> float:
+        """The degrees of freedom of the held predictors' estimate, at a robust loss's efficiency."""
+        judge = self.judge
+        return max(0.75 * (np.sum(judge.weights * (1 - judge.leverage)) + judge.n_earlier), 0.5)
 
     @property
     def is_guarded(self) -> bool:
@@ -162,9 +167,12 @@ class RowCalibration:
             gain = response.mT @ np.linalg.inv(residual + 1e-7 * np.eye(len(self.judge.held)))
             gradient = _stacked(self._studentised, self._at, self._predictors)[0, :, :, None]
             gradient = unit * (gradient[:, 1:] - regression * gradient[:, :1])
-        share = (1 - self.judge.leverage)[:, None]
+        # With few rows, the pilot's choice of outliers adds to the error of a scale.
+        share = (1 - self.judge.leverage)[:, None] / (1 + 4 / self._freedom)
         self._slope = share * np.einsum("nkj,nj->nk", gain, np.nan_to_num(gradient[..., 0]))
-        self._precision = (share * self.judge.keep[:, None])[..., None] * (gain @ response)
+        information = gain @ response
+        self._precision = (share * self.judge.keep[:, None])[..., None] * information
+        self._row_noise = (np.einsum("nkk->k", information) / len(information) + 1e-300) ** -0.5
 
     def _certainty_discount(self) -> np.ndarray:
         """Lower the rate of rows whose outcome is nearly certain, and raise the others' to match.

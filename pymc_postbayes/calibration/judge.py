@@ -21,6 +21,7 @@ from pymc_postbayes.losses.wsm import score_matching, unit_free
 # stops a few near outliers from vouching for each other. As tail chances, these suit any dimension.
 _RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
+_AMPLE_FREEDOM = 12
 _FLEXIBLE_SIZE = 5  # parameters
 _ENVELOPE_SDS = 7  # robust sds from the median, where the weight is 0.1
 
@@ -106,7 +107,7 @@ class Judge:
             at = self._leave_one_out(theta, covariance)
         elif self.by_row:  # a shared predictor gives all rows the same leverage, which is left in
             self.variance = self.live.variance(theta, covariance)
-            self.leverage = np.minimum(self.variance * self._live_information, 1 - 1e-9)
+            self.leverage = np.minimum(self.variance * self.live_information, 1 - 1e-9)
         peak, deviance = self.deviance(at)
         share = 1 - self.leverage if self.live.size > 1 else 1 / np.maximum(1 - self.leverage, 0.5)
         self.tightness = self._match_tightness(share * deviance)
@@ -122,6 +123,9 @@ class Judge:
     def is_plausible(self, deviance: np.ndarray) -> np.ndarray:
         """Return 1 for each row to keep, and 0 for each to drop."""
         back, out = special.gammainccinv(self.term.event_size / 2, [_RETURN_TAIL, _DROP_TAIL])
+        if self.by_row and self.held:  # a scale from a handful of rows may be far too small
+            freedom = np.sum(self.weights * (1 - self.leverage)) + self.n_earlier
+            deviance = deviance * np.clip(freedom / _AMPLE_FREEDOM, 0.1, 1)
         return (deviance < np.where(self.keep > 0.5, out, back)) * 1.0
 
     def deviance(self, at: At) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +156,7 @@ class Judge:
         """
         reference = self.reference
         with np.errstate(all="ignore"):
-            step = self._score(reference.at) / self._live_information
+            step = self._score(reference.at) / self.live_information
             if self.live.size > 1:
                 share = 1 - np.sqrt(1 - self.leverage)
             else:
@@ -177,7 +181,7 @@ class Judge:
         """Return how many times more the kept rows vary than the model allows, if clearly more."""
         weights = self.weights * (1 - self.leverage)
         with np.errstate(all="ignore"):
-            squares = self._score(at) ** 2 / self._live_information
+            squares = self._score(at) ** 2 / self.live_information
         total = weights.sum() + _PSEUDO_ROWS
         ratio = (weighted(np.nan_to_num(squares), weights).sum() + _PSEUDO_ROWS) / total
         return max(1.0, ratio / (1 + np.sqrt(2 / total)))
@@ -191,14 +195,14 @@ class Judge:
     @property
     def relative_variance(self) -> np.ndarray:
         """The variance of each row's fitted value, in units of its noise."""
-        return self.variance * self._live_information
+        return self.variance * self.live_information
 
     @property
     def _slot(self) -> int:
         return self.density.rows.predictors.index(self.live)
 
     @property
-    def _live_information(self) -> np.ndarray:
+    def live_information(self) -> np.ndarray:
         return self._information[self._slot, self._slot]
 
     @property
@@ -213,7 +217,7 @@ class Judge:
         self.variance = self.live.variance(theta, covariance)
         own = np.minimum(self.weights, self.keep)  # one copy of a repeated row
         without = self.variance / np.maximum(1 - own * self.relative_variance, 1e-12)
-        odds = without * self._live_information
+        odds = without * self.live_information
         self.leverage = odds / (1 + odds)
         step = np.nan_to_num(weighted(without * self._score(self._at), own))
         if self.density.location is None or not self.density.support.is_real_line:

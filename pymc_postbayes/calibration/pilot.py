@@ -10,13 +10,14 @@ from pymc_postbayes.calibration.judge import Judge
 from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
 from pymc_postbayes.calibration.start import bulk_rows
 from pymc_postbayes.core.minimise import inverse_root
-from pymc_postbayes.core.objective import Objective, Quadratic
+from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters, positions
 from pymc_postbayes.core.predictor import dense
 from pymc_postbayes.core.profile import default_power
 
 _MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 30, 20, 40
 _NONLINEAR_STARTS = 6
+_FEW_ROWS = 12
 _UNCERTAIN = 0.15  # a fitted value's variance, in units of the noise, at which one row can move it
 
 
@@ -91,8 +92,11 @@ class Pilot:
                 f"The model's log-density or its gradient is not finite where the pilot fit of {names} starts. "
                 "Check it with model.debug(), and give initvals at which it is."
             )
-        if self.hierarchy.latent:
-            self.theta = self.objective().descend(self.theta, self._inner, 1e-3).theta[0]
+        # Under a scale that is still at its vague prior's centre, no row would look like an outlier.
+        for _ in range(_MAX_ROUNDS if len(self._outer) else 0):
+            before, self.theta = self.theta, self._step_scales(self.objective())
+            if np.abs(self.theta - before)[self._outer].max() < 0.2:
+                break
         self._settle()
         tried: set[tuple[int, int]] = set()
         for _ in range(_MAX_EXCHANGES):
@@ -166,8 +170,7 @@ class Pilot:
     def _refit(self, factor: np.ndarray | None) -> None:
         objective = self.objective()
         if len(self._outer):
-            volume = self._volume_term(objective)
-            objective = replace(objective, quadratics=[*objective.quadratics, volume])
+            self.theta = self._step_scales(objective)
         elif factor is not None:
             solution = objective.minimise(
                 self.theta[None], factor, tolerance=1e-5, max_evaluations=12
@@ -175,24 +178,28 @@ class Pilot:
             self.theta = solution.theta[0]
             if solution.converged[0]:
                 return
-        self.theta = objective.descend(self.theta, tolerance=1e-4).theta[0]
+        self.theta = objective.descend(self.theta, self._inner, 1e-4).theta[0]
 
-    def _volume_term(self, objective: Objective) -> Quadratic:
-        """Expand, in the scales, the ½ log det that integrating out the other variables leaves."""
+    def _step_scales(self, objective: Objective) -> np.ndarray:
+        """Take a Newton step in each scale, on the Laplace approximation to its marginal posterior."""
 
-        def volume(theta: np.ndarray) -> float:
-            hessian = objective.hessian(theta)[np.ix_(self._inner, self._inner)]
-            return -np.linalg.slogdet(inverse_root(hessian))[1]
+        def marginal(theta: np.ndarray) -> float:
+            value, gradient = objective.value_and_gradient(theta[None])
+            factor = inverse_root(objective.hessian(theta)[np.ix_(self._inner, self._inner)])
+            fall = np.sum((gradient[0, self._inner] @ factor) ** 2) / 2
+            return value[0] - fall - np.linalg.slogdet(factor)[1]
 
-        step, centre = 0.05, volume(self.theta)
-        steps = step * np.eye(len(self.theta))[self._outer]
-        above = np.array([volume(self.theta + each) for each in steps])
-        below = np.array([volume(self.theta - each) for each in steps])
-        slope = np.nan_to_num((above - below) / (2 * step))
-        curvature = np.nan_to_num((above + below - 2 * centre) / step**2)
-        # The expansion holds only nearby, so a spring keeps each round's move to about one unit.
-        spring = np.maximum(curvature, 0) + 1 + np.abs(slope) / 4
-        return Quadratic(self._outer, self.theta[self._outer], np.diag(spring), slope)
+        theta = objective.descend(self.theta, self._inner, 1e-2).theta[0]
+        size = 0.05
+        steps = size * np.eye(len(theta))[self._outer]
+        above, below = (
+            np.array([marginal(theta + sign * step) for step in steps]) for sign in (1, -1)
+        )
+        slope = np.nan_to_num((above - below) / (2 * size))
+        curvature = np.nan_to_num((above + below - 2 * marginal(theta)) / size**2)
+        # No step is longer than one unit, and the scales share the way since they move at once.
+        theta[self._outer] -= slope / np.maximum(curvature * 1.2, np.abs(slope) + 1e-9)
+        return theta
 
     def _factor(self) -> np.ndarray:
         objective = self.objective()
@@ -217,6 +224,12 @@ class Pilot:
                 continue
             along = dense(judge.live.jacobian(self.theta)[rows]) @ self.covariance[judge.live.index]
             moves = self.theta + along * (judge.shift_to_fit(rows) / judge.variance[rows])[:, None]
+            # A move that shifts the bulk of the rows would undo the trimmed start's protection.
+            shifts = judge.live.value(moves) - judge.live.value(self.theta[None])
+            n_moved = (shifts**2 * judge.live_information > 1) @ judge.term.counts
+            n_rows = judge.term.counts.sum()
+            is_local = n_moved <= min(max(_FEW_ROWS, n_rows / 20), n_rows / 3)
+            rows, moves = rows[is_local], moves[is_local]
             gains = np.array([self._support(theta) for theta in moves]) - self._support(self.theta)
             for best in np.argsort(-gains):
                 if gains[best] > 0.5 and (number, rows[best]) not in tried:

@@ -245,12 +245,14 @@ class Posterior:
             return
         unsettled = {b for each in holding for p in each.judge.held for b in p.function.blocks}
         unsettled.update(block for each in sandwiched for block in each.bound.rows().blocks)
+        # A Gaussian term is best expanded at the data's own estimate, with the prior only as a tie.
+        prior_weight = 1.0 if sandwiched or self.hierarchy.latent else 0.1
         theta = self.start.copy()
         for _ in range(12):
             losses = [(each.term, rows) for each in fixed for rows in each.pieces]
             losses += [(each.term, rows) for each in by_row for rows in each.pieces()]
             losses += [(each.term, each.bound.rows(each.rate)) for each in sandwiched]
-            objective = Objective(losses, self.log_priors, self._earlier)
+            objective = Objective(losses, self.log_priors, self._earlier, prior_weight)
             for blocks, part in objective.components(self.parameters.blocks):
                 if not unsettled.isdisjoint(blocks):
                     moving = positions([b for b in blocks if b not in self.hierarchy.scales])

@@ -200,9 +200,9 @@ class Rows:
             )
             return [(a - b)[0] / (2 * step) for a, b in zip(ahead, behind, strict=True)]
 
-        found = []
+        found, is_quadratic = [], degree(self.expression, dict.fromkeys(self.slots, 1)) <= 2
         for direction in map(list, zip(*tangents, strict=True)):
-            step = 1e-4
+            step = 1.0 if is_quadratic else 1e-4
             for _ in range(6):
                 with np.errstate(all="ignore"):
                     parts = difference(direction, step)
@@ -211,7 +211,7 @@ class Rows:
                     wanted = 1e-4 * weighted_sum(np.abs(parts[0]), weights[0]) / bend
                 if not np.isfinite(bend):
                     wanted = step / 1e3
-                if not 0 < wanted < np.inf or 0.03 < wanted / step < 30:
+                if is_quadratic or not 0 < wanted < np.inf or 0.03 < wanted / step < 30:
                     break
                 step = wanted
             found.append(parts)

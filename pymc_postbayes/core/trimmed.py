@@ -4,6 +4,7 @@ import numpy as np
 from scipy import linalg, special
 
 _STARTS, _FINALISTS, _SAMPLE = 300, 10, 500
+_REMOTE = 4.5  # robust sds
 
 
 def standardised_residuals(
@@ -16,6 +17,9 @@ def standardised_residuals(
     """
     rng = np.random.default_rng(0)
     sample = _sample_rows(response, counts, max(_SAMPLE, 8 * design.shape[1]))
+    # A cluster of remote covariates can tilt even a trimmed fit, so it has no say.
+    distance = remoteness(design[sample])
+    sample = sample[distance <= max(_REMOTE, np.quantile(distance, 0.75))]
     centre, scale = np.median(design[sample], axis=0), _spread(design[sample])
     basis = np.column_stack([np.ones(len(sample)), (design[sample] - centre) / scale])
     columns = _independent_columns(basis)

@@ -207,7 +207,12 @@ class Result:
             }
             arrays |= {f"pilot_{name}": array for name, array in self._dataset(pilot).items()}
         for each in resolved:
-            for setting, value in each.bound.settings.items():
+            counts = (
+                {}
+                if each.term.observation.counts is None
+                else {"frequency_weights": each.term.counts}
+            )
+            for setting, value in (each.bound.settings | counts).items():
                 by_row = np.size(value) == each.term.n_rows > 1
                 arrays[f"{setting}_{each.term.name}"] = (
                     self._per_row(each, np.ravel(value)) if by_row else xr.DataArray(np.mean(value))

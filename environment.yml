@@ -1,0 +1,9 @@
+name: pymc-postbayes
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pip
+  - pip:
+      - --editable .[dev]
