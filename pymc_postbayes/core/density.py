@@ -51,6 +51,17 @@ class Density:
         self.log_q = (self.logp if normalised else self.kernel) + log_stretch
         """The log-density of z, the unconstrained form of y."""
 
+    @property
+    def is_twice_differentiable(self) -> bool:
+        return not self.term.kinked and self.term.family != "Rice"
+
+    @property
+    def advice(self) -> str:
+        """A sentence that names a loss which works for this density."""
+        if self.term.event_size > 1 and (self.term.discrete or self.term.kinked):
+            return NOT_ROBUST
+        return "Use pb.WSM()." if self.is_twice_differentiable else "Use pb.DensityPower()."
+
     @cached_property
     def z(self) -> np.ndarray:
         return self.support.to_real(self.term.values)

@@ -199,8 +199,13 @@ class _Solver:
             start,
             self.factor,
             tolerance=_TOLERANCE * self.variance,
-            max_evaluations=300 + 100 * start.shape[1],
+            max_evaluations=_max_evaluations(start.shape[1]),
         )
+
+
+def _max_evaluations(size: int) -> int:
+    """Allow for a loss with kinks, on which BFGS takes tens of evaluations for each parameter."""
+    return 300 + 100 * size
 
 
 def _check_model(posterior: Posterior) -> None:

@@ -60,7 +60,7 @@ class DensityPower(Loss):
         if term.event_size > 1:
             raise ValueError(
                 f"'{term.name}' ({term.family}) is multivariate, and pb.DensityPower integrates "
-                "only over scalar rows. Use pb.WSM()."
+                f"only over scalar rows. {density.advice}"
             )
         if term.is_custom:
             _require_normalised(density)

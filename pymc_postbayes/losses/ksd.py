@@ -78,7 +78,7 @@ class KSD(Loss):
         if term.discrete:
             raise ValueError(
                 f"'{term.name}' ({term.family}) is discrete, and pb.KSD differentiates in y. "
-                "Use pb.WSM()."
+                f"{density.advice}"
             )
         require_smooth(density, "the Stein discrepancy's gradient")
         if term.n_rows**2 * term.event_size > _MAX_ENTRIES:

@@ -68,9 +68,9 @@ class MMD(Loss):
     def check(self, density: Density) -> None:
         term = density.term
         if term.family != "Normal":
-            other = "pb.DensityPower()" if term.kinked else "pb.WSM()"
             raise ValueError(
-                f"'{term.name}' is {term.family}, and pb.MMD handles only Normal data. Use {other}."
+                f"'{term.name}' is {term.family}, and pb.MMD handles only Normal data. "
+                f"{density.advice}"
             )
 
     def bind(self, term: DataTerm, density: Density, reference: Reference) -> Bound:

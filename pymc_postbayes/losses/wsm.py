@@ -6,7 +6,7 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_postbayes.core.density import NOT_ROBUST, Density
+from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.profile import At, Reference
 from pymc_postbayes.core.rows import Column
 from pymc_postbayes.core.term import DataTerm
@@ -66,8 +66,8 @@ class WSM(Loss):
         require_smooth(density, "score matching")
         if density.term.discrete and density.term.event_size > 1:
             raise ValueError(
-                f"'{density.term.name}' ({density.term.family}) has a vector of counts in each row, "
-                f"which score matching does not handle. {NOT_ROBUST}"
+                f"'{density.term.name}' ({density.term.family}) has a vector of counts in each "
+                f"row, which score matching does not handle. {density.advice}"
             )
 
     def bind(self, term: DataTerm, density: Density, reference: Reference | None) -> Bound:
@@ -85,15 +85,14 @@ class WSM(Loss):
 def require_smooth(density: Density, method: str) -> None:
     term = density.term
     if term.kinked:
-        remedy = "Use pb.DensityPower()." if term.event_size == 1 else NOT_ROBUST
         raise ValueError(
-            f"The density of '{term.name}' ({term.family}) has a kink, a jump or a constraint in y, "
-            f"where {method} is not valid. {remedy}"
+            f"The density of '{term.name}' ({term.family}) has a kink, a jump or a constraint in "
+            f"y, where {method} is not valid. {density.advice}"
         )
-    if term.family == "Rice":
+    if not density.is_twice_differentiable:
         raise ValueError(
-            f"PyTensor cannot differentiate the density of '{term.name}' (Rice) twice, as {method} "
-            "needs. Use pb.DensityPower()."
+            f"PyTensor cannot differentiate the density of '{term.name}' ({term.family}) twice, "
+            f"as {method} needs. {density.advice}"
         )
 
 
