@@ -87,7 +87,7 @@ class RowCalibration:
     def _freedom(self) -> float:
         """The degrees of freedom of the held predictors' estimate, at a robust loss's efficiency."""
         judge = self.judge
-        return max(0.75 * (np.sum(judge.weights * (1 - judge.leverage)) + judge.n_earlier), 0.5)
+        return max(0.75 * (np.sum(judge.weights * judge.slack) + judge.n_earlier), 0.5)
 
     @property
     def is_guarded(self) -> bool:
@@ -168,7 +168,7 @@ class RowCalibration:
             gradient = _stacked(self._studentised, self._at, self._predictors)[0, :, :, None]
             gradient = unit * (gradient[:, 1:] - regression * gradient[:, :1])
         # With few rows, the pilot's choice of outliers adds to the error of a scale.
-        share = (1 - self.judge.leverage)[:, None] / (1 + 4 / self._freedom)
+        share = self.judge.slack[:, None] / (1 + 4 / self._freedom)
         self._slope = share * np.einsum("nkj,nj->nk", gain, np.nan_to_num(gradient[..., 0]))
         information = gain @ response
         self._precision = (share * self.judge.keep[:, None])[..., None] * information
@@ -210,6 +210,7 @@ class RowCalibration:
                 profile=ideal,
                 deviance=np.zeros(1),
                 keep=np.ones(1),
+                trust=np.ones(1),
             )
         else:
             at = self._at

@@ -42,7 +42,8 @@ class Judge:
         self.tightness = 1.0
         """How many times sharper than the fitted density the bulk of the rows is."""
         self.profile: Profile | None = None
-        self.leverage = np.zeros(1)
+        self.slack = np.ones(1)
+        """One minus each row's leverage, had the row its full weight."""
         self.variance = np.zeros(1)
         """Of each row's `live` predictor."""
         self.reference: Reference
@@ -100,6 +101,7 @@ class Judge:
         self._mean_score, self._information, self._response = self.profile.information()
         add_gram(precision, theta, self.density.rows.predictors, self._information, self.weights)
 
+    @np.errstate(all="ignore")
     def reweigh(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """Set `reference` from the fit θ, and return how far each row should now be kept."""
         fitted = at = self.term.at(theta)
@@ -107,16 +109,18 @@ class Judge:
             at = self._leave_one_out(theta, covariance)
         elif self.by_row:  # a shared predictor gives all rows the same leverage, which is left in
             self.variance = self.live.variance(theta, covariance)
-            self.leverage = np.minimum(self.variance * self.live_information, 1 - 1e-9)
+            self.slack = np.maximum(1 - self.relative_variance, 1e-9)
         peak, deviance = self.deviance(at)
-        share = 1 - self.leverage if self.live.size > 1 else 1 / np.maximum(1 - self.leverage, 0.5)
+        share = self.slack if self.live.size > 1 else 1 / np.maximum(self.slack, 0.5)
         self.tightness = self._match_tightness(share * deviance)
         power = self.tightness * share
         width = self._width(at) / np.sqrt(self.tightness)
         keep = self.is_plausible(power * deviance)
+        # However small its weight, a rejected row with enough leverage would rule the fit.
+        trust = np.where(keep > 0, 1, self.slack)
         mode = self.profile.mode if self.profile else self._modes
         self.reference = Reference(
-            theta, at, fitted, mode, self.profile, peak, deviance, power, width, keep
+            theta, at, fitted, mode, self.profile, peak, deviance, power, width, keep, trust
         )
         return keep
 
@@ -124,7 +128,7 @@ class Judge:
         """Return 1 for each row to keep, and 0 for each to drop."""
         back, out = special.gammainccinv(self.term.event_size / 2, [_RETURN_TAIL, _DROP_TAIL])
         if self.by_row and self.held:  # a scale from a handful of rows may be far too small
-            freedom = np.sum(self.weights * (1 - self.leverage)) + self.n_earlier
+            freedom = np.sum(self.weights * self.slack) + self.n_earlier
             deviance = deviance * np.clip(freedom / _AMPLE_FREEDOM, 0.1, 1)
         return (deviance < np.where(self.keep > 0.5, out, back)) * 1.0
 
@@ -158,9 +162,9 @@ class Judge:
         with np.errstate(all="ignore"):
             step = self._score(reference.at) / self.live_information
             if self.live.size > 1:
-                share = 1 - np.sqrt(1 - self.leverage)
+                share = 1 - np.sqrt(self.slack)
             else:
-                share = 1 - np.maximum(1 - self.leverage, 0.5) ** -0.5
+                share = 1 - np.maximum(self.slack, 0.5) ** -0.5
             step = np.nan_to_num(step * share)
             if self.density.location is None or not self.density.support.is_real_line:
                 step = np.clip(step, -3 * self._spread, 3 * self._spread)
@@ -179,7 +183,7 @@ class Judge:
 
     def excess_variance(self, at: At) -> float:
         """Return how many times more the kept rows vary than the model allows, if clearly more."""
-        weights = self.weights * (1 - self.leverage)
+        weights = self.weights * self.slack
         with np.errstate(all="ignore"):
             squares = self._score(at) ** 2 / self.live_information
         total = weights.sum() + _PSEUDO_ROWS
@@ -218,7 +222,7 @@ class Judge:
         own = np.minimum(self.weights, self.keep)  # one copy of a repeated row
         without = self.variance / np.maximum(1 - own * self.relative_variance, 1e-12)
         odds = without * self.live_information
-        self.leverage = odds / (1 + odds)
+        self.slack = np.nan_to_num(1 / (1 + odds))
         step = np.nan_to_num(weighted(without * self._score(self._at), own))
         if self.density.location is None or not self.density.support.is_real_line:
             # The step is only linear, and past a few units a log or logit scale is far from that.
@@ -235,12 +239,12 @@ class Judge:
         power = default_power(dimension)
         target = dimension / (2 * (1 + power))
         ceiling = 1.0 if self.term.discrete or (self.by_row and not self.held) else 25.0
-        deviance = np.minimum(deviance, 1e100)
-        counts = self.term.counts * (1 - self.leverage)
+        deviance = np.nan_to_num(np.minimum(deviance, 1e100), nan=1e100)
+        counts = self.term.counts * self.slack
         agreeing = _PSEUDO_ROWS + self.n_earlier
         typical = weighted(deviance, self.weights).sum() + self.n_earlier * dimension / 2
         tightness = min(
-            (self.weights.sum() + self.n_earlier) * dimension / 2 / max(typical, 1e-300), 1.0
+            (self.weights.sum() + self.n_earlier + 1e-9) * dimension / 2 / (typical + 1e-9), 1.0
         )
         for _ in range(50):
             weights = counts * np.exp(-power * tightness * deviance)
@@ -320,6 +324,7 @@ class EnvelopeJudge(Judge):
             one,
             spread * one,
             keep,
+            one,
             -fall(self.term.y),
         )
         return keep

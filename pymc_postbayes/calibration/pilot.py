@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_postbayes.calibration.checks import check_fit, refuse_jumps
 from pymc_postbayes.calibration.judge import Judge
 from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
 from pymc_postbayes.calibration.start import bulk_rows
@@ -18,6 +19,8 @@ from pymc_postbayes.core.profile import default_power
 _MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 30, 20, 40
 _NONLINEAR_STARTS = 6
 _FEW_ROWS = 12
+_MIXTURE_CUTOFF = 100  # robust sds
+_OUTLIER_COST = 5.5  # nats above a typical row, when starts are compared
 _UNCERTAIN = 0.15  # a fitted value's variance, in units of the noise, at which one row can move it
 
 
@@ -49,6 +52,7 @@ class Pilot:
         self._outer = np.unique(positions(outer))
         self._inner = np.setdiff1d(np.arange(parameters.size), self._outer)
 
+    @np.errstate(all="ignore")
     def start(self, theta: np.ndarray) -> None:
         """Fit the bulk of the rows, with latent effects held at their prior means."""
         if self.rest.quadratics:  # earlier data have already found the bulk
@@ -59,32 +63,46 @@ class Pilot:
         fixed = positions([*self.hierarchy.latent, *self.hierarchy.scales])
         moving = np.setdiff1d(np.arange(len(theta)), fixed)
         free = [block for block in self.parameters.blocks if block.index[0] in moving]
-        is_linear = all(
-            (judge.by_row or judge.term.event_size > 1 or not judge.density.normalised)
-            and all(
-                p.size == 1 or p.function.degree(free) <= 1 for p in judge.density.rows.predictors
-            )
+        is_linear = not any(map(_is_mixture, self.judges)) and all(
+            predictor.function.degree(free) <= 1
             for judge in self.judges
+            for predictor in judge.density.rows.predictors
+            if judge.term.varies_by_row(predictor)
         )
         if is_linear:
             self.theta = theta
             self._fit_bulk(moving, self.parameters.probe)
             return
-        rng, outcomes = np.random.default_rng(0), []
+        self._start_from_many(theta, moving)
+
+    def _start_from_many(self, theta: np.ndarray, moving: np.ndarray) -> None:
+        """Try several starts, for a model that is not linear in its free variables."""
+        rng, outcomes, losses = np.random.default_rng(0), [], []
         for attempt in range(_NONLINEAR_STARTS):
             self.theta = theta.copy()
             self.theta[moving] += self._jitter(rng, attempt)[moving]
             self._fit_bulk(moving, None)
             for _ in range(2):
                 self._fit_bulk(moving, self.theta)
-            outcomes.append(
-                (self._trimmed_loss(), self.theta, [judge.keep for judge in self.judges])
-            )
-        _, self.theta, keeps = min(outcomes, key=lambda outcome: outcome[0])
+            outcomes.append((self.theta, [judge.keep for judge in self.judges]))
+            losses.append(self._row_losses())
+            if any(map(_is_mixture, self.judges)):
+                # What looks like outliers to a regression may be a component of a mixture.
+                self._fit_bulk(moving, None, cutoff=_MIXTURE_CUTOFF)
+                outcomes.append((self.theta, [judge.keep for judge in self.judges]))
+                losses.append(self._row_losses())
+        scores = self.rest.value(np.array([outcome[0] for outcome in outcomes]))
+        for judge, rows in zip(self.judges, map(np.array, zip(*losses, strict=True)), strict=True):
+            ceiling = np.median(rows, axis=1).min() + _OUTLIER_COST * np.sqrt(judge.term.event_size)
+            scores += np.minimum(rows, ceiling) @ judge.term.counts
+        self.theta, keeps = outcomes[np.argmin(np.nan_to_num(scores, nan=np.inf))]
         for judge, keep in zip(self.judges, keeps, strict=True):
             judge.keep = keep
 
+    @np.errstate(all="ignore")  # an enormous outlier overflows, which only confirms what it is
     def refine(self) -> None:
+        for judge in self.judges:
+            refuse_jumps(judge.term, self.theta)
         value, gradient = self.objective().value_and_gradient(self.theta[None])
         if not (np.isfinite(value).all() and np.isfinite(gradient).all()):
             names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
@@ -104,7 +122,7 @@ class Pilot:
                 break
             self._settle()
         for judge in self.judges:
-            self._check(judge)
+            check_fit(judge)
         for message in self._doubts:
             warnings.warn(message, stacklevel=2)
 
@@ -113,30 +131,32 @@ class Pilot:
         return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
 
     def _jitter(self, rng: np.random.Generator, attempt: int) -> np.ndarray:
-        """Return a step of about one prior sd, or of a tenth of one on alternate attempts."""
+        """Return a step of about one prior sd, and on alternate attempts a small one."""
         hessian = replace(self.rest, losses=()).hessian(self.parameters.initial)
         curvature = np.abs(np.diag(hessian))
         sd = np.where(curvature > 0, curvature, 1) ** -0.5
-        return rng.normal(size=len(sd)) * sd * (0.5 if attempt % 2 else 0.02)
+        return rng.normal(size=len(sd)) * sd * (0.5 if attempt % 2 else 0.02 if attempt else 1e-7)
 
-    def _fit_bulk(self, moving: np.ndarray, linearised_at: np.ndarray | None) -> None:
+    def _fit_bulk(
+        self, moving: np.ndarray, linearised_at: np.ndarray | None, cutoff: float | None = None
+    ) -> None:
         for judge in self.judges:
-            judge.keep = bulk_rows(judge.density, linearised_at, self.hierarchy.latent)
+            judge.keep = bulk_rows(judge, linearised_at, self.hierarchy.latent, cutoff)
         # Score matching takes its units from the fit, so it is repeated as they settle.
         for _ in range(1 if all(judge.density.normalised for judge in self.judges) else 4):
             self.theta = self.objective().descend(self.theta, moving, 1e-3).theta[0]
 
-    def _trimmed_loss(self) -> float:
-        total = replace(self.rest, losses=self.rest.losses).value(self.theta[None])[0]
+    def _row_losses(self) -> list[np.ndarray]:
+        """Return each row's negative log-density, or roughly that where it has no normaliser."""
+        found = []
         for judge in self.judges:
             at = judge.term.at(self.theta)
             if judge.density.normalised:
                 losses = -judge.density.rows.values(at)[0]
             else:
                 losses = judge.deviance(at)[1] + np.log(judge.profile.width if judge.profile else 1)
-            losses = np.nan_to_num(losses[judge.term.counts > 0], nan=np.inf, posinf=np.inf)
-            total += np.sort(losses)[: max(3 * len(losses) // 4, 1)].sum()
-        return total if np.isfinite(total) else np.inf
+            found.append(np.nan_to_num(losses, nan=1e300))
+        return found
 
     def _settle(self) -> None:
         factor = None
@@ -161,7 +181,7 @@ class Pilot:
         """Move rows that weigh on their neighbours only part of the way, lest they swing together."""
         reference = judge.reference
         is_remote = reference.power * reference.deviance > 50 * judge.term.event_size
-        step = np.where(judge.leverage < _UNCERTAIN, 1, 0.6) * min(
+        step = np.where(judge.slack > 1 - _UNCERTAIN, 1, 0.6) * min(
             1, (10 / (round_number + 1)) ** 2
         )
         moved = judge.keep + step * (wanted - judge.keep)
@@ -240,7 +260,7 @@ class Pilot:
                         each.keep = each.is_plausible(each.tightness * deviance)
                     return True
             undecided = rows[
-                (np.abs(gains) < 0.5) & (judge.leverage[rows] > 0.4) & (judge.keep[rows] == 0)
+                (np.abs(gains) < 0.5) & (judge.slack[rows] < 0.6) & (judge.keep[rows] == 0)
             ]
             if len(undecided) and not self.hierarchy.latent:
                 self._doubts.append(
@@ -260,18 +280,7 @@ class Pilot:
             total += judge.term.counts @ np.exp(-power * judge.tightness * deviance) / power
         return total if np.isfinite(total) else -np.inf
 
-    def _check(self, judge: Judge) -> None:
-        term, width = judge.term, judge.reference.width
-        size = np.median(np.abs(judge.density.z))
-        if not term.discrete and not np.median(width) > max(1e-13 * size, 1e-100):
-            raise ValueError(
-                f"Most rows of '{term.name}' are fitted exactly, because they are tied or the model "
-                "is too flexible, so their noise scale is zero. Fix the noise scale, give it a "
-                "prior that keeps it from zero, or use a discrete distribution."
-            )
-        share = judge.weights.sum() / term.counts.sum()
-        if not share >= 0.4 and term.counts.sum() > min(judge.n_earlier, 20):
-            raise ValueError(
-                f"The model describes only {share:.0%} of the rows of '{term.name}', too few to tell "
-                "outliers from the rest. Check its priors and any fixed noise scale against the data."
-            )
+
+def _is_mixture(judge: Judge) -> bool:
+    """Say whether scalar rows have a normalised density that sums over components or categories."""
+    return judge.density.normalised and judge.term.event_size == 1 and not judge.by_row

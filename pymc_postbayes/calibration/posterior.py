@@ -38,8 +38,10 @@ class Earlier:
             odd = sorted(set(self.labels).symmetric_difference(parameters.labels))
             raise ValueError(
                 f"The model's free variables differ from those of the previous fit, in {odd[:3]}. "
-                "An update needs the same variables, with the same shapes."
+                "An update needs the same variables, with the same shapes and coords."
             )
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("An update matches entries by their coords, and some are repeated.")
         position = {label: i for i, label in enumerate(parameters.labels)}
         return replace(self.loss, index=np.array([position[label] for label in self.labels]))
 

@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy import special
 
-from pymc_postbayes.calibration.roles import Hierarchy
+from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
@@ -86,6 +86,7 @@ class SandwichCalibration:
         self._moments = Moments(basis, dual, variance * inflation, total, self.rate)
         calibrated = dual @ np.linalg.inv(self._moments.variance) @ dual.T
         self._factor = inverse_root(calibrated + rest_hessian)
+        self._precision = calibrated + rest_hessian
         return abs(np.log(self.rate / previous))
 
     @property
@@ -113,22 +114,47 @@ class SandwichCalibration:
         unclamped = {condition: condition for condition in term.conditions}
         return rows.with_expression(rebuild([rows.expression], clamped | unclamped)[0], columns)
 
-    def top_up(self) -> Variable | None:
+    def top_up(self) -> Variable:
         """Return the Gaussian term, centred on the loss's own minimiser, as a penalty."""
         moments = self._moments
         missing = np.linalg.inv(moments.variance) - self.posterior_rate * np.eye(
             len(moments.variance)
         )
-        if np.abs(missing).max() < 1e-9 * self.posterior_rate:
-            return None
         blocks = self._rows.blocks
         offset = moments.dual[positions(blocks)].T @ self._offsets(blocks) + moments.gradient
-        return offset @ (missing @ offset) / 2
+        return offset @ (missing @ offset) / 2 - self._volume()
+
+    def _volume(self) -> Variable | float:
+        """Return, to first order in the other variables, ½ log det of the quadratic ones' precision.
+
+        Integrating those out would add it, and push a scale up by several of its own sds when
+        there are many coefficients.
+        """
+        others, inner = self._guarded, positions(self._quadratic)
+        if not (len(inner) and 0 < len(positions(others)) <= MAX_SCALE_SIZE):
+            return 0.0
+        block, slopes = np.ix_(inner, inner), []
+        factor = inverse_root(self._precision[block])
+        for position in positions(others):
+            step = (
+                0.1
+                * np.linalg.norm(self._factor[position])
+                * (np.arange(len(self._theta)) == position)
+            )
+            change = self._alone.hessian(self._theta + step) - self._alone.hessian(
+                self._theta - step
+            )
+            slopes.append(np.trace(factor.T @ change[block] @ factor) / (4 * step[position]))
+        return self.posterior_rate * np.array(slopes) @ self._offsets(others)
+
+    @property
+    def _guarded(self) -> list[Block]:
+        exempt = [*self._quadratic, *self.hierarchy.latent, *self.hierarchy.scales]
+        return [block for block in self._rows.blocks if block not in exempt]
 
     def guard(self) -> Variable | None:
         """Return a barrier in the variables in which the loss may level off, zero near the fit."""
-        exempt = [*self._quadratic, *self.hierarchy.latent, *self.hierarchy.scales]
-        blocks = [block for block in self._rows.blocks if block not in exempt]
+        blocks = self._guarded
         if not blocks:
             return None
         rows = self._factor[positions(blocks)]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_postbayes.calibration.judge import Judge
 from pymc_postbayes.calibration.roles import Hierarchy
-from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.design import regressors
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions
@@ -16,26 +16,32 @@ _CUTOFF = 2.7
 _LENIENT_CUTOFF = 8  # for flexible densities, whose minor modes are no outliers
 
 
-def bulk_rows(density: Density, theta: np.ndarray | None, latent: Sequence[Block]) -> np.ndarray:
+def bulk_rows(
+    judge: Judge, theta: np.ndarray | None, latent: Sequence[Block], cutoff: float | None
+) -> np.ndarray:
     """Return 1 for the rows near a trimmed regression of z on the predictors' Jacobians at θ.
 
     Latent effects could fit any row, so each enters only through a shift common to its entries.
     With no θ, the rows are measured from their own centre.
     """
-    term = density.term
+    density, term = judge.density, judge.term
     response = density.z.reshape(term.n_rows, -1)
     if term.discrete:
         response = np.log(response - min(response.min(), 0) + 0.5)
+    is_flexible = theta is None or (not term.elementwise and term.event_size == 1)
+    if cutoff is None or term.elementwise:
+        cutoff = _LENIENT_CUTOFF if is_flexible else _CUTOFF + np.log(term.event_size) / 2
+    scales = [each for each in judge.held if judge.by_row and each.size > 1]
+    noise_design = None
+    if scales and theta is not None and not term.discrete:
+        noise_design = regressors(term, theta, (), 0, scales)
+
     keep = np.ones(term.n_rows, bool)
     for component, z in enumerate(response.T):
         design = np.empty((term.n_rows, 0))
         if theta is not None:
             design = regressors(term, theta, latent, component)
-        distance = np.abs(standardised_residuals(design, z, term.counts))
-        is_flexible = theta is None or (not term.elementwise and term.event_size == 1)
-        near = distance < (
-            _LENIENT_CUTOFF if is_flexible else _CUTOFF + np.log(term.event_size) / 2
-        )
+        near = np.abs(standardised_residuals(design, z, term.counts, noise_design)) < cutoff
         if term.discrete:  # small counts are tied and skewed, so only a large one can stand out
             near |= np.abs(density.z - np.median(density.z)) < 5
             # Binary rows can mislead only through remote covariates. They return if they fit.

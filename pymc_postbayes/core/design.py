@@ -10,11 +10,18 @@ from pymc_postbayes.core.term import DataTerm
 
 
 def regressors(
-    term: DataTerm, theta: np.ndarray, latent: Sequence[Block], component: int
+    term: DataTerm,
+    theta: np.ndarray,
+    latent: Sequence[Block],
+    component: int,
+    predictors: Sequence[Predictor] = (),
 ) -> np.ndarray:
-    """Return the directions in which θ, and any offset, can move one component of the rows."""
+    """Return the directions in which θ, and any offset, can move one component of the rows.
+
+    Only the given `predictors` count, if there are any.
+    """
     columns = [np.empty((term.n_rows, 0))]
-    for predictor in term.predictors.values():
+    for predictor in predictors or term.predictors.values():
         if not term.varies_by_row(predictor):
             continue
         width = predictor.size // term.n_rows

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.type import RandomType
 
 from pymc_postbayes.graphs.calculus import ArrayFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
-from pymc_postbayes.graphs.walk import inline, rebuild, sources
+from pymc_postbayes.graphs.walk import inline, is_random, rebuild, sources
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Parameters:
             initval_strategies={k: v for k, v in strategies.items() if not isinstance(v, str)},
             return_transformed=True,
         )
-        if any(isinstance(var.type, RandomType) for var in ancestors(graphs)):
+        if any(map(is_random, graphs)):
             # A random variable is there only for its shape, which need not be found by drawing it.
             graphs = rewrite_graph(graphs, include=("ShapeOpt", "canonicalize"), clone=True)
         values = Program.from_graph([], inline(graphs))()
@@ -114,13 +114,25 @@ class Parameters:
 
     @cached_property
     def probe(self) -> np.ndarray:
-        """A fixed point near the initial one, clear of its zeros and symmetries."""
-        return self.initial + np.random.default_rng(0).uniform(-0.5, 0.5, self.size)
+        """A point off the initial one's zeros and symmetries, so near that nothing overflows."""
+        steps = np.random.default_rng(0).uniform(0.5, 1.5, self.size)
+        return self.initial + 1e-6 * steps * (1 + np.abs(self.initial))
 
     @property
     def labels(self) -> list[str]:
-        """A name for each entry of θ."""
-        return [f"{block.value.name}[{i}]" for block in self.blocks for i in range(block.size)]
+        """A name for each entry of θ, made of its coords where it has them."""
+        labels = []
+        for block in self.blocks:
+            dims = self.model.named_vars_to_dims.get(block.name, ())
+            coords = [self.model.coords.get(dim) or () for dim in dims]
+            is_named = bool(dims) and tuple(map(len, coords)) == block.shape
+            entries = (
+                (", ".join(map(str, each)) for each in product(*coords))
+                if is_named
+                else range(block.size)
+            )
+            labels += [f"{block.value.name}[{entry}]" for entry in entries]
+        return labels
 
     def untransformed(self, blocks: Collection[Block]) -> "Parameters":
         """Return the same layout, with some variables taken at their constrained values."""

@@ -32,15 +32,12 @@ def locate_peak(
             tilt = np.nan_to_num(np.sign(right - left))
             shift = np.where(np.isfinite(bend), (right - left) / (2 * bend), 0)
             inside = (middle >= np.maximum(left, right)) & (bend > 0)
-            # Off the peak, trust the parabola only as far as the next few widths.
-            climb = np.where(bend > 0, np.clip(np.abs(shift), 1, 3), 3) * np.where(
-                tilt == 0, 1, tilt
-            )
-            shift = np.where(
-                inside, shift * (bend < 16), np.where(np.isfinite(middle), climb, tilt)
-            )
-            factor = np.where(inside, np.clip(bend**-0.5, 0.1, 4), np.abs(climb).clip(1, 2))
-            factor = np.where(inside | (bend < 4) | np.isneginf(middle), factor, 0.7)
+            # Off the peak, move only to a point already seen to be higher, and stride out if far.
+            is_far = ~(bend > 0) | (np.abs(shift) > 2) | np.isneginf(middle)
+            climb = np.where((tilt == 0) & np.isfinite(middle), 1, tilt)
+            shift = np.where(inside, shift * (bend < 16), climb)
+            factor = np.where(is_far, 3, np.where(bend < 4, 1, 0.7))
+            factor = np.where(inside, np.clip(bend**-0.5, 0.1, 4), factor)
             new_centre, new_width = centre + shift * width, width * factor
             if whole:
                 new_centre, new_width = np.round(new_centre), np.maximum(np.round(new_width), 1)
@@ -52,8 +49,8 @@ def locate_peak(
             if done.all():
                 break
             centre, width = np.where(done, centre, new_centre), np.where(done, width, new_width)
-    if not whole:  # one more step costs nothing, and makes the Gaussian case exact
-        return new_centre, new_width, np.where(done, middle + shift**2 * bend / 2, middle)
+        if not whole:  # one more step costs nothing, and makes the Gaussian case exact
+            return new_centre, new_width, np.where(done, middle + shift**2 * bend / 2, middle)
     return np.broadcast_to(centre, middle.shape), np.broadcast_to(width, middle.shape), middle
 
 
@@ -173,6 +170,8 @@ class Reference:
     power: np.ndarray
     width: np.ndarray
     keep: np.ndarray
+    trust: np.ndarray
+    """A further factor on each row's weight."""
     envelope: Variable | None = None
     """A log-density, as a graph of y, that stands in for the fitted one."""
 

@@ -13,7 +13,7 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import RandomType
 
-from pymc_postbayes.graphs.walk import dependents, rebuild
+from pymc_postbayes.graphs.walk import dependents, is_random, rebuild
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Recipe:
         if not self.is_distribution:
             return self.template.bind([y, *arguments])[0]
         # PyMC clones any random variable above a derived distribution, so it must see none.
-        hidden = {var: var.type() for var in arguments if var.owner}
+        hidden = {var: var.type() for var in arguments if is_random(var)}
         rv = self.distribution([hidden.get(var, var) for var in arguments])
         logp = pm.logp(
             rv, y if rv.dtype.startswith("float") else y.astype(rv.dtype), warn_rvs=False

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
-from pytensor.tensor.math import Max, Min
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.tensor.math import All, Max, Min
 from scipy import special
 
 from pymc_postbayes.graphs.degree import degree
-from pymc_postbayes.graphs.walk import dependents, operation, rebuild, unwrap
+from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, unwrap
 
 # Their graphs branch on y, but every branch is the same smooth function.
 SMOOTH_FAMILIES = ("ExGaussian", "LogitNormal")
@@ -210,3 +212,27 @@ def _is_minus_infinity(var: Variable) -> bool:
 
 def _collapse(values: np.ndarray) -> Any:
     return float(values.flat[0]) + 0.0 if np.all(values == values.flat[0]) else values
+
+
+def split_checks(rows: Variable, y: Variable) -> tuple[Variable, list[Variable]]:
+    """Take PyMC's checks on parameters out of a log-density, as a list of conditions."""
+    conditions: list[Variable] = []
+    on_data = dependents([rows], [y])
+
+    def collect(var: Variable) -> None:
+        if isinstance(operation(var), All | MakeVector | ScalarFromTensor):
+            for part in var.owner.inputs:
+                collect(part)
+        else:
+            conditions.append(var)
+
+    def rule(node: Apply, new: list[Variable]) -> list[Variable] | None:
+        if isinstance(node.op, CheckParameterValue) and on_data.isdisjoint(node.inputs[1:]):
+            for condition in new[1:]:
+                collect(condition)
+            return new[:1]
+        return None
+
+    outside = [var for var in ancestors([rows]) if var not in on_data]
+    [rows] = rebuild([rows], {}, rule, outside)
+    return inline([rows], outside, reductions=False)[0], conditions

@@ -6,22 +6,20 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.logprob.utils import CheckParameterValue
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.basic import MakeVector, ScalarFromTensor
-from pytensor.tensor.math import All
 
 from pymc_postbayes.core import inputs
+from pymc_postbayes.core.links import IDENTITY, Link, cancel_link, choose_link
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction
-from pymc_postbayes.core.predictor import IDENTITY, LOG, LOGIT, Link, Predictor, cancel_link
+from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.rows import Column, Rows
-from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink
+from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink, split_checks
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program, evaluate
 from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalarise, unbroadcast
-from pymc_postbayes.graphs.walk import dependents, inline, operation, rebuild, sources
+from pymc_postbayes.graphs.walk import inline, rebuild, sources
 
 
 class DataTerm:
@@ -41,10 +39,12 @@ class DataTerm:
 
         data = np.asarray(parameters.at(observation.data, parameters.initial), float)
         inputs.check_observations(data, self.name)
+        self._filled = data
         self._whole_y = pt.tensor(dtype="float64", shape=(None,) * data.ndim)
-        rows, conditions = _split_checks(self._build_rows(), self._whole_y)
+        rows, conditions = split_checks(self._build_rows(), self._whole_y)
         self._read_data(data, rows.ndim)
-        self._check_arguments(rows, conditions, data)
+        conditions = [self._on_data(condition) for condition in conditions]  # for the shape of y
+        self._check_arguments(rows, conditions)
 
         stops = [unbroadcast(var) for var in observation.arguments]
         stops = [var for var in stops if sources(var, parameters.rvs)]
@@ -170,9 +170,7 @@ class DataTerm:
             raise ValueError("it depends on a free variable")
         if result.ndim > y.ndim + (self.event_size > 1):
             raise ValueError(f"it returned {result.ndim} axes for data with {y.ndim}")
-        self.parameters.at(
-            rebuild([result], {y: pt.constant(self._filled)})[0], self.parameters.initial
-        )
+        self.parameters.at(self._on_data(result), self.parameters.initial)  # raises on a bad shape
         if not self.elementwise:
             return rebuild([result], {y: self._shaped(self.y)})[0]
         leaves = {y: self.y}
@@ -192,6 +190,8 @@ class DataTerm:
                 f"'{self.name}' is a {self.family} with no log-density, which every loss here "
                 "needs. Give it a logp, or write a loss for each row with pb.Potential."
             ) from error
+        except ValueError as error:
+            raise self._mismatch(error) from error
 
     def _read_data(self, data: np.ndarray, row_ndim: int) -> None:
         if row_ndim > data.ndim or (row_ndim == 0 < data.ndim and self.distribution is None):
@@ -215,36 +215,33 @@ class DataTerm:
         counts = inputs.frequencies(self.observation.counts, self.shape, self.name)
         self.counts = counts.ravel() * ~self.missing
 
-    def _check_arguments(
-        self, rows: Variable, conditions: list[Variable], data: np.ndarray
-    ) -> None:
+    def _check_arguments(self, rows: Variable, conditions: list[Variable]) -> None:
         at, theta = self.parameters.at, self.parameters.probe
         try:
-            values = [at(var, theta) for var in self.observation.arguments]
-            [rows] = rebuild([rows], {self._whole_y: pt.constant(self._filled)})
-            shape = at(rows, theta).shape
+            values = at(self._on_data(rows), theta)
         except (ValueError, IndexError, AssertionError) as error:
-            raise ValueError(
-                f"The parameters of '{self.name}' do not match its data of shape {data.shape}: {error}"
-            ) from None
-        if shape != self.shape:
-            raise ValueError(
-                f"The parameters of '{self.name}' broadcast to shape {shape}, but its data have "
-                f"shape {data.shape}. Give both one entry for each row; ravel a column vector."
-            )
-        for value in values:
-            if (
-                value.dtype.kind == "f"
-                and np.isnan(value).any()
-                and np.isnan(at(rows, self.parameters.initial)).any()
-            ):
+            raise self._mismatch(error) from None
+        if values.shape != self.shape:
+            raise self._mismatch(f"together they broadcast to {values.shape}")
+        for var in self.observation.arguments if not np.isfinite(values).all() else ():
+            bad = ~np.isfinite(at(var, theta)) if var.dtype.startswith("float") else np.False_
+            if bad.any() and not bad.all():
                 raise ValueError(
-                    f"A parameter of '{self.name}' is NaN at position {inputs.first(np.isnan(value))}. "
+                    f"A parameter of '{self.name}' is not finite at position {inputs.first(bad)}. "
                     "Look for missing or infinite covariates, and drop or impute those rows."
                 )
         for condition in conditions:
             if not sources(condition, self.parameters.rvs) and not at(condition, theta).all():
                 raise ValueError(f"'{self.name}' has a fixed parameter outside its valid range.")
+
+    def _mismatch(self, cause: object) -> ValueError:
+        return ValueError(
+            f"The parameters of '{self.name}' do not match its data of shape "
+            f"{self._filled.shape}: {cause}. Give both one entry for each row; ravel a column."
+        )
+
+    def _on_data(self, graph: Variable) -> Variable:
+        return rebuild([graph], {self._whole_y: pt.constant(self._filled)})[0]
 
     def _adopt_elementwise(
         self, rows: Variable, conditions: list[Variable], stops: Sequence[Variable]
@@ -265,7 +262,9 @@ class DataTerm:
                 self.columns[slot] = self._data_column(var)
                 continue
             own = [c for c in conditions if sources(c, list(leaves.values())) == [slot]]
-            link = self._choose_link(var, slot, expression, own)
+            link = IDENTITY
+            if self.distribution is not None and degree(expression, {slot: 1}) > 2:
+                link = choose_link(var, slot, own, self.parameters, self.is_custom)
             if link is not IDENTITY:
                 conditions = [c for c in conditions if c not in own]
             linked = pt.dscalar()
@@ -295,33 +294,13 @@ class DataTerm:
     def _add_predictor(
         self, slot: Variable, var: Variable, link: Link, flatten: Callable[[Variable], Variable]
     ) -> None:
+        var = var.astype("float64")
         in_values = self.parameters.in_values(var)
         linked = cancel_link(link, in_values, self.parameters)
         linked = link.forward(in_values) if linked is None else linked
         function = ThetaFunction(self.parameters, flatten(linked))
         self.predictors[slot] = Predictor(
             flatten(link.forward(var)), function, link is not IDENTITY
-        )
-
-    def _choose_link(
-        self, var: Variable, slot: Variable, expression: Variable, conditions: list[Variable]
-    ) -> Link:
-        if degree(expression, {slot: 1}) <= 2 or not self.observation.recipe.is_distribution:
-            return IDENTITY
-        if not conditions:
-            is_positive = cancel_link(LOG, self.parameters.in_values(var), self.parameters)
-            return LOG if is_positive is not None and self.is_custom else IDENTITY
-        probes = np.array([-1e9, -1e-9, 1e-9, 1 - 1e-9, 1 + 1e-9, 1e9])
-        valid = np.all(Program.from_graph([slot], conditions)(probes), axis=0).astype(int).tolist()
-        value = self.parameters.at(var, self.parameters.probe)
-        if np.any(value == 0):
-            return IDENTITY
-        return (
-            LOG
-            if valid == [0, 0, 1, 1, 1, 1]
-            else LOGIT
-            if valid == [0, 0, 1, 1, 0, 0]
-            else IDENTITY
         )
 
     def _data_graph(self) -> Variable | None:
@@ -344,27 +323,3 @@ class DataTerm:
 
     def _shaped(self, y: Variable) -> Variable:
         return y if self.values.shape == self._filled.shape else y.reshape(self._filled.shape)
-
-
-def _split_checks(rows: Variable, y: Variable) -> tuple[Variable, list[Variable]]:
-    """Take PyMC's checks on parameters out of a log-density, as a list of conditions."""
-    conditions: list[Variable] = []
-    on_data = dependents([rows], [y])
-
-    def collect(var: Variable) -> None:
-        if isinstance(operation(var), All | MakeVector | ScalarFromTensor):
-            for part in var.owner.inputs:
-                collect(part)
-        else:
-            conditions.append(var)
-
-    def rule(node: Apply, new: list[Variable]) -> list[Variable] | None:
-        if isinstance(node.op, CheckParameterValue) and on_data.isdisjoint(node.inputs[1:]):
-            for condition in new[1:]:
-                collect(condition)
-            return new[:1]
-        return None
-
-    outside = [var for var in ancestors([rows]) if var not in on_data]
-    [rows] = rebuild([rows], {}, rule, outside)
-    return inline([rows], outside, reductions=False)[0], conditions

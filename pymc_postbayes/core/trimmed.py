@@ -7,19 +7,24 @@ _STARTS, _FINALISTS, _SAMPLE = 300, 10, 500
 _REMOTE = 4.5  # robust sds
 
 
+@np.errstate(all="ignore")  # an enormous outlier may overflow, and is then as far out as can be
 def standardised_residuals(
-    design: np.ndarray, response: np.ndarray, counts: np.ndarray
+    design: np.ndarray,
+    response: np.ndarray,
+    counts: np.ndarray,
+    noise_design: np.ndarray | None = None,
 ) -> np.ndarray:
     """Fit an intercept and `design` to the half of the rows that they suit best.
 
-    Returns each row's residual in robust sds. With too few rows for a regression, only the
-    intercept is fitted. The random starts are seeded, and do not depend on the order of the rows.
+    Returns each row's residual in robust sds, whose logarithm is linear in `noise_design` if that
+    is given. With too few rows for a regression, only the intercept is fitted. The random starts
+    are seeded, and do not depend on the order of the rows.
     """
     rng = np.random.default_rng(0)
     sample = _sample_rows(response, counts, max(_SAMPLE, 8 * design.shape[1]))
     # A cluster of remote covariates can tilt even a trimmed fit, so it has no say.
     distance = remoteness(design[sample])
-    sample = sample[distance <= max(_REMOTE, np.quantile(distance, 0.75))]
+    sample = sample[distance <= max(_REMOTE, np.quantile(distance, 0.55))]
     centre, scale = np.median(design[sample], axis=0), _spread(design[sample])
     basis = np.column_stack([np.ones(len(sample)), (design[sample] - centre) / scale])
     columns = _independent_columns(basis)
@@ -41,21 +46,41 @@ def standardised_residuals(
         order = np.argsort((squares * subsets).sum(axis=1))
         subsets = subsets[order[: _FINALISTS if step >= 1 else None]]
 
-    best = coefficients[order[0]]
-    for _ in range(2):  # refit to all the rows that fit, since half of them give a rough line
+    best, sd = coefficients[order[0]], np.ones(len(response))
+    for _ in range(2 if noise_design is None else 5):  # half of the rows give only a rough line
         residuals = y - x @ best
-        sd = _noise(residuals, half, p, np.abs(response[sample]))
-        best = _least_squares(x, y, (np.abs(residuals) <= 2.5 * sd)[None] * 1.0)[0]
+        sd[:] = _noise(residuals, half, p, np.abs(response[sample]))
+        if noise_design is not None and np.isfinite(sd[0]):
+            sd *= _relative_noise(noise_design, sample, residuals / sd[0])
+        weights = (np.abs(residuals) <= 2.5 * sd[sample]) * np.nan_to_num(
+            sd.min() / sd[sample], nan=1
+        ) ** 2
+        best = _least_squares(x, y, weights[None] / weights.mean())[0]
     slopes = np.zeros(design.shape[1] + 1)
     slopes[columns] = best
     slopes[1:] /= scale
     return (response - level - slopes[0] - (design @ slopes[1:] - centre @ slopes[1:])) / sd
 
 
+def _relative_noise(design: np.ndarray, sample: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Fit the median of log |residual|, which unlike a trimmed fit leaves no small group out."""
+    basis = (design - np.median(design[sample], axis=0)) / _spread(design[sample])
+    basis = np.column_stack([np.ones(len(design)), basis])
+    # A pseudo-row for each column pulls a group of very few rows to the common noise.
+    x = np.vstack([basis[sample], np.eye(basis.shape[1])])
+    y = np.r_[np.log(np.abs(residuals) / special.ndtri(0.75) + 1e-6), np.zeros(basis.shape[1])]
+    fitted = np.zeros(len(y))
+    for _ in range(30):
+        coefficients = _least_squares(x, y, 1 / np.maximum(np.abs(y - fitted), 0.1)[None])[0]
+        fitted = x @ coefficients
+    seen = fitted[: len(sample)]
+    return np.exp(np.clip(basis @ coefficients, seen.min(), seen.max()))
+
+
 def remoteness(design: np.ndarray) -> np.ndarray:
     """Return each row's largest distance from a column's median, in robust sds."""
     distance = np.abs(design - np.median(design, axis=0)) / _spread(design)
-    return distance.max(axis=1, initial=0) * special.ndtri(0.8)
+    return distance.max(axis=1, initial=0) * special.ndtri(0.775)
 
 
 def _sample_rows(response: np.ndarray, counts: np.ndarray, most: int) -> np.ndarray:
@@ -68,7 +93,7 @@ def _sample_rows(response: np.ndarray, counts: np.ndarray, most: int) -> np.ndar
 
 def _spread(values: np.ndarray) -> np.ndarray:
     distance = np.abs(values - np.median(values, axis=0))
-    spread = np.quantile(distance, 0.6, axis=0)
+    spread = np.quantile(distance, 0.55, axis=0)
     spread = np.where(spread > 0, spread, distance.max(axis=0))
     return np.where(spread > 1e-12 * np.abs(np.median(values, axis=0)), spread, np.inf)
 

@@ -44,11 +44,9 @@ def compare(
     ...     y = pm.Normal("y", mu, 1, observed=[4.0, 4.5, 5.0, 5.5, 6.0, 35.0])
     ...     bayes = pb.sample(loss=pb.LogLoss(), random_seed=1)
     ...     robust = pb.sample(loss=pb.WSM(), random_seed=1)
-    >>> pb.compare({"Bayes": bayes, "WSM": robust})["mean"].round(1)
-    parameter  fit
-    mu         Bayes    10.0
-               WSM       5.0
-    Name: mean, dtype: float64
+    >>> table = pb.compare({"Bayes": bayes, "WSM": robust})
+    >>> table.loc["mu", "mean"].round(1).to_dict()
+    {'Bayes': 10.0, 'WSM': 5.0}
     """
     tables = {
         name: az.summary(draws, kind="stats", ci_kind="eti", ci_prob=ci_prob, round_to="none")
@@ -94,10 +92,16 @@ def plot_compare(
     names = list(first.data_vars)
     while var_names is None and len(names) > 1 and sum(first[n].size for n in names) > _MAX_PANELS:
         names.remove(max(names, key=lambda name: first[name].size))
-    trees = {
-        str(name): xr.DataTree.from_dict({"posterior": draws[names]})
-        for name, draws in posteriors.items()
+    # Fits of unequal shape are padded with NaN, which a density plot skips.
+    extent = {
+        dim: max(each.sizes[dim] for each in posteriors.values()) for dim in ("chain", "draw")
     }
+    trees = {}
+    for name, draws in posteriors.items():
+        padding = {dim: (0, size - draws.sizes[dim]) for dim, size in extent.items()}
+        padded = draws[names].drop_vars(extent, errors="ignore").pad(padding)
+        numbered = padded.assign_coords({dim: range(size) for dim, size in extent.items()})
+        trees[str(name)] = xr.DataTree.from_dict({"posterior": numbered})
     hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
     plot = az.plot_dist(trees, **{**kwargs, "visuals": hidden | kwargs.get("visuals", {})})
     plot.add_legend("model", title="fit")

@@ -5,13 +5,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import dependents, is_constant, operation, sources, unwrap
+
+_FAR = 1e60
 
 
 class NotElementwise(Exception):
@@ -46,7 +48,11 @@ def scalarise(
             if is_cast and unwrap(inputs[0]) is y:
                 return convert(inputs[0])
             if isinstance(op, Elemwise):
-                return op(*map(convert, inputs), return_list=True)[var.index]
+                operands = [convert(each) for each in inputs]
+                if isinstance(op.scalar_op, ps.Sub) and isinstance(operands[0], Constant):
+                    # The open end of a truncation would give a scale's gradient as 0 × ∞.
+                    operands[0] = pt.constant(np.clip(operands[0].data, -_FAR, _FAR))
+                return op(*operands, return_list=True)[var.index]
             if var in on_data:
                 raise NotElementwise
         dtype = "bool" if var.dtype == "bool" else "float64"

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 
@@ -45,6 +46,10 @@ def sources(output: Variable, roots: Sequence[Variable]) -> list[Variable]:
 
 def is_constant(var: Variable) -> bool:
     return all(each.owner or isinstance(each, Constant) for each in ancestors([var]))
+
+
+def is_random(var: Variable) -> bool:
+    return any(isinstance(each.type, RandomType) for each in ancestors([var]))
 
 
 def unwrap(var: Variable) -> Variable:

@@ -21,6 +21,7 @@ from pymc_postbayes.inference.truncated import draw_truncated
 _MAX_SCALARS = 2
 _MAX_CACHED_ENTRIES = 2**25
 _MAX_FLOPS = 2**38
+_LARGE_FALL = 1e6  # nats, beyond which completing the square may be mostly rounding
 _CHUNK_ENTRIES = 2**19
 
 
@@ -118,6 +119,8 @@ def _draw_conditionally(
     if not len(inner):
         grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17, rotate=True)
     else:
+        start, mean = start.copy(), _conditional(part, start)(tuple(start[outer]))[1]
+        start[inner] = start[inner] if mean is None else mean
         conditional = _conditional(part, start)
 
         def log_density(points: np.ndarray) -> np.ndarray:
@@ -185,9 +188,12 @@ def _conditional(part: _Part, start: np.ndarray) -> Callable[[tuple], tuple]:
             if root is None:
                 return -np.inf, None, None
             step = linalg.cho_solve((root, True), gradient, check_finite=False)
-            fall = step @ gradient / 2
-            # Discounting the fall by its rounding error keeps a remote φ from gaining false mass.
-            log_mass = fall * (1 - 1e-14 * len(inner)) - value - np.log(np.diag(root)).sum()
+            value -= step @ gradient / 2
+            if step @ gradient > _LARGE_FALL:  # evaluating at the mean cannot overstate the mass
+                theta = start.copy()
+                theta[outer], theta[inner] = scalars, start[inner] - step
+                value = part.objective.value(theta[None])[0]
+            log_mass = -value - np.log(np.diag(root)).sum()
         return (
             (log_mass, start[inner] - step, root)
             if np.isfinite(log_mass)

@@ -26,6 +26,7 @@ from pymc_postbayes.model.dims import plain_model
 from pymc_postbayes.model.observations import assign, build_posterior, find_observations
 
 _TOLERANCE = 1e-6  # the square of the error left in a draw, in sds of the draws
+_KINKED_TOLERANCE = 1e-9  # between kinks the predicted gain understates the error
 _CHUNK_ENTRIES = 2**17
 _RETRIES = 2
 
@@ -147,6 +148,10 @@ class _Solver:
         return solver
 
     @property
+    def is_kinked(self) -> bool:
+        return any(term.kinked for term in self.terms)
+
+    @property
     def chunk_size(self) -> int:
         entries = sum(term.values.size * rows.n_nodes for term, rows in self.objective.losses)
         return int(np.clip(_CHUNK_ENTRIES // (entries + len(self.optimum) ** 2 // 4), 4, 500))
@@ -166,7 +171,7 @@ class _Solver:
     def solve(self, size: int, rng: np.random.Generator) -> Solution:
         weights = self.draw_weights(size, rng)
         # The optimum of a loss with kinks lies on them, where no gradient points downhill.
-        jitter = 0.1 * any(term.kinked for term in self.terms)
+        jitter = 0.1 * self.is_kinked
         solution = self._attempt(weights, np.tile(self.optimum, (size, 1)), jitter, rng)
         for _ in range(_RETRIES):
             again = np.flatnonzero(~solution.converged)
@@ -177,6 +182,7 @@ class _Solver:
             better = retried.converged | (retried.value < solution.value[again])
             # With kinks in the prior or a bound, a second search that gains nothing confirms the first.
             confirmed = np.abs(retried.value - solution.value[again]) < 1e-3 * self.variance
+            confirmed &= retried.evaluations < _max_evaluations(len(self.optimum))
             solution.theta[again[better]] = retried.theta[better]
             solution.value[again[better]] = retried.value[better]
             solution.converged[again] = retried.converged | confirmed
@@ -198,7 +204,7 @@ class _Solver:
         return self.objective.weighted(weights).minimise(
             start,
             self.factor,
-            tolerance=_TOLERANCE * self.variance,
+            tolerance=(_KINKED_TOLERANCE if self.is_kinked else _TOLERANCE) * self.variance,
             max_evaluations=_max_evaluations(start.shape[1]),
         )
 
@@ -230,8 +236,9 @@ def _check_identified(posterior: Posterior, solver: _Solver) -> None:
             if fraction[block.index].max() > 0.01
         ]
         raise ValueError(
-            f"The data leave {', '.join(names)} undetermined in some direction, where a bootstrap "
-            "would give no spread. Remove what is redundant, such as a collinear column, or use pb.sample."
+            f"The data leave {', '.join(names)} undetermined in some direction, or at the edge of "
+            "its range, where a bootstrap would give no spread. Remove what is redundant, such as "
+            "a collinear column, or use pb.sample."
         )
 
 

@@ -73,7 +73,8 @@ def fit_grid(
     Unless it may `rotate`, its axes are those of φ.
     """
     centre, factor = _standardise(log_density, start, rotate)
-    if not np.isfinite(factor).all():
+    heights = log_density(np.array([start, centre]))
+    if not (np.isfinite(factor).all() and np.isfinite(heights[1])) or heights[1] < heights[0] - 1:
         return None
 
     def evaluate(axes: list[np.ndarray]) -> Grid:

@@ -77,7 +77,11 @@ class Result:
                 for name, x in values.items()
             }
             return dict_to_dataset(
-                shaped, coords=self.coords, dims=self.dims, sample_dims=["chain", "draw"]
+                shaped,
+                coords=self.coords,
+                dims=self.dims,
+                sample_dims=["chain", "draw"],
+                check_conventions=False,
             )
 
         return xr.DataTree.from_dict({"posterior": group(draws), "sample_stats": group(stats)})

@@ -32,8 +32,10 @@ class DensityPower(Loss):
     Parameters
     ----------
     power : "auto" or float, default "auto"
-        γ. A larger one is more robust and less efficient. "auto" is 0.4, and takes the density of
-        log y or logit y where the support has ends, so that values near an end have no undue pull.
+        γ. A larger one is more robust and less efficient. A number gives the formula as it stands.
+        "auto" is 0.4 with two changes. Where the support has ends, p is the density of log y or
+        logit y, so that values near an end have no undue pull. And rows that the pilot rejects
+        lose their integral, which would otherwise inflate a scale.
 
     Examples
     --------
@@ -53,7 +55,7 @@ class DensityPower(Loss):
         object.__setattr__(self, "power", positive(self.power, "DensityPower's power", "auto"))
 
     def needs_pilot(self, term: DataTerm) -> bool:
-        return term.family != "Normal"
+        return self.power == "auto" or term.family != "Normal"
 
     def check(self, density: Density) -> None:
         term = density.term
@@ -68,11 +70,12 @@ class DensityPower(Loss):
     def bind(self, term: DataTerm, density: Density, reference: Reference) -> Bound:
         columns = dict(density.columns)
         power = default_power(1) if self.power == "auto" else float(self.power)
+        mass = term.column(columns, reference.keep if self.power == "auto" else 1)
         if term.family == "Normal":
             mu, sigma = term.distribution_parameters(columns)
             weight = pt.exp(-power / 2 * pt.clip((term.y - mu) / sigma, -1e100, 1e100) ** 2)
             height = (2 * np.pi * sigma**2) ** (-power / 2)
-            loss = height * ((1 + power) ** -1.5 - weight / power)
+            loss = height * (mass * (1 + power) ** -1.5 - weight / power)
             return Bound(term, loss, columns, weight, {"power": power})
 
         log_p = density.log_q if self.power == "auto" else density.logp
@@ -87,7 +90,9 @@ class DensityPower(Loss):
             typical = density.support.from_real(reference.profile.mode)
             columns[term.y] = Column(np.where(gone, typical, term.values))
         fit = term.column(columns, ~gone) * pt.exp(power * pt.maximum(log_p, _FLOOR))
-        return Bound(term, integral / (1 + power) - fit / power, columns, None, {"power": power})
+        return Bound(
+            term, mass * integral / (1 + power) - fit / power, columns, None, {"power": power}
+        )
 
 
 def _usable_nodes(

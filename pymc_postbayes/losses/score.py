@@ -59,12 +59,12 @@ def _tabulated(expression: Variable, density: Density) -> Variable:
 
     def at(point: np.ndarray) -> np.ndarray:
         parts = np.split(point[None], np.cumsum(sizes)[:-1], axis=1)
-        return np.nan_to_num(
-            flat.values(dict(zip(rows.predictors, parts, strict=True)))[0], posinf=0, neginf=0
+        return np.nan_to_num(flat.values(dict(zip(rows.predictors, parts, strict=True)))[0]).clip(
+            -1e100, 1e100
         )
 
     offset = at(np.zeros(sum(sizes)))
-    step = 1 + np.abs(offset).max()
+    step = 1 + np.median(np.abs(offset))
     table = np.column_stack([(at(step * unit) - offset) / step for unit in np.eye(sum(sizes))])
     return (pt.constant(offset) + pt.constant(table) @ pt.concatenate(list(rows.slots))).reshape(
         term.values.shape

@@ -82,4 +82,6 @@ def density_power_weight(
     if log_q is None:
         log_q = density.frozen(density.log_q, reference.at, columns)
     deviance = term.column(columns, reference.peak) - log_q
-    return term.column(columns, ~gone) * pt.exp(-term.column(columns, power) * deviance)
+    return term.column(columns, ~gone * reference.trust) * pt.exp(
+        -term.column(columns, power) * deviance
+    )

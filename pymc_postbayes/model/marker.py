@@ -16,7 +16,7 @@ from pytensor.raise_op import CheckAndRaise
 from pymc_postbayes.calibration.posterior import ResolvedTerm
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.graphs.program import evaluate
-from pymc_postbayes.graphs.walk import rebuild
+from pymc_postbayes.graphs.walk import rebuild, unwrap
 
 
 class LossMarker(OpFromGraph):
@@ -74,6 +74,15 @@ def build_marker(resolved: ResolvedTerm, model: pm.Model, guard_data: bool = Tru
         rows = pt.broadcast_to(rows, (pt.prod(shape, dtype="int64"),)).reshape(
             shape, ndim=len(term.shape)
         )
+
+    # Reading a Deterministic, and not the expression behind it, lets pm.do on it take effect.
+    upstream = set(ancestors(observation.arguments))
+    named = {
+        var.owner.inputs[0]: var
+        for var in model.deterministics
+        if var in upstream and unwrap(var) not in model.basic_RVs
+    }
+    [rows] = rebuild([rows], named, blockers=model.deterministics)
 
     declared = [observation.data, *observation.arguments]
     ends = {*declared, *model.named_vars.values()}

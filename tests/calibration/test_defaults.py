@@ -133,3 +133,12 @@ def test_a_given_weight_is_calibrated_and_kept_off_the_plateau(rng):
     assert method(fit) == "analytic"
     np.testing.assert_allclose(draws(fit, "beta").mean(0), np.linalg.lstsq(X, y)[0], atol=0.02)
     assert_recovers(fit, 0.15, beta=1, sigma=1)
+
+
+@pytest.mark.parametrize("code", [1e3, 999999999, 1e30])
+def test_one_enormous_covariate(rng, code):
+    X, y = regression_data(rng, n=100, p=3)
+    X[0, 1] = code
+    fit = sample(model=regression(X, y), loss=pb.WSM())
+    assert_recovers(fit, 0.15, beta=1, sigma=1)
+    assert fit.robust_weight["y"][0] < 0.1

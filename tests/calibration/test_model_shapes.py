@@ -217,3 +217,47 @@ def test_mixture(rng):
         )
     fit = laplace(model, pb.DensityPower())
     assert_recovers(fit, 0.2, share=special.logit(0.3), low=0, gap=np.log(6), sigma=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_group_with_far_more_noise_keeps_its_rows(seed):
+    group = (np.arange(100) >= 80).astype(int)
+    y = np.random.default_rng(seed).normal(0, np.array([1, 30])[group]) + 15 * (np.arange(100) < 8)
+    with pm.Model():
+        mu, sigma = pm.Normal("mu", 0, 100, shape=2), pm.HalfNormal("sigma", 100, shape=2)
+        pm.Normal("y", mu[group], sigma[group], observed=y)
+        fit = sample(loss=pb.WSM())
+    assert_recovers(fit, 10, mu=0, sigma=[1, 30])
+    assert fit.robust_weight["y"][:8].max() < 0.1
+    assert (fit.robust_weight["y"][80:] < 0.1).sum() <= 1
+
+
+def test_a_remote_minor_component_of_a_mixture_is_no_outlier(rng):
+    y = rng.normal(size=N) + 20 * (np.arange(N) < 60)
+    with pm.Model() as model:
+        share, means = pm.Uniform("share"), pm.HalfNormal("gap", 10) * np.arange(2)
+        weights = pt.stack([1 - share, share])
+        pm.NormalMixture("y", weights, pm.Normal("low", 0, 10) + means, 1, observed=y)
+    fit = laplace(model, pb.DensityPower())
+    assert_recovers(fit, 0.2, share=special.logit(0.2), low=0, gap=np.log(20))
+
+
+def test_a_glm_with_a_covariate_in_raw_units(rng):
+    income = rng.uniform(2e4, 8e4, N)
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(line(income)), observed=rng.poisson(np.exp(4e-5 * income)) + 90 * BAD)
+    assert_recovers(laplace(model, pb.WSM()), 0.1, beta=[0, 4e-5])
+
+
+def test_a_normal_truncated_on_one_side(rng):
+    y = rng.normal(1, 2, 2000)
+    with pm.Model():
+        mu, sigma = pm.Normal("mu", 0, 10), pm.HalfNormal("sigma", 10)
+        pm.TruncatedNormal("y", mu, sigma, lower=0, observed=np.r_[y[y > 0], np.full(100, 50)])
+        assert_recovers(sample(loss=pb.WSM()), 0.4, mu=1, sigma=2)
+
+
+def test_a_changepoint_that_has_no_gradient_is_refused(noise):
+    with pm.Model(), pytest.raises(ValueError, match="depends on 't' only through jumps"):
+        pm.Normal("y", pt.switch(np.arange(N) < pm.Uniform("t", 0, N), 0, 5), 1, observed=noise)
+        sample(loss=pb.WSM())

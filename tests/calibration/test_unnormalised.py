@@ -80,3 +80,12 @@ def test_conway_maxwell_poisson(rng):
             observed=y,
         )
         assert_recovers(sample(loss=pb.WSM(), method="analytic"), 0.2, rate=1.4, nu=0.7)
+
+
+def test_a_formula_that_hides_its_support_is_refused_until_given_one(rng):
+    with pm.Model():
+        y = rng.exponential(0.5, 400)
+        pm.CustomDist("y", pm.HalfNormal("rate", 5), logp=lambda y, rate: -rate * y, observed=y)
+        with pytest.raises(ValueError, match=r"'y' are never negative.*support=\(0, None\)"):
+            sample(loss=pb.WSM())
+        assert_recovers(sample(loss=pb.WSM(support=(0, None))), 0.2, rate=2)

@@ -30,7 +30,7 @@ def test_least_absolute_deviations_match_a_linear_programme(rng):
             weights[which] * np.sign(residuals)
         ) @ X
 
-    solution = minimise(evaluate, np.zeros((10, 3)), inverse_root(X.T @ X))
+    solution = minimise(evaluate, np.zeros((10, 3)), inverse_root(X.T @ X), tolerance=1e-9)
     duals = [optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(3), bounds=np.c_[-w, w]) for w in weights]
     assert solution.converged.all()
     np.testing.assert_allclose(solution.theta, [-d.eqlin.marginals for d in duals], atol=2e-3)

@@ -189,3 +189,26 @@ def test_an_update_judges_even_a_single_row_against_the_earlier_ones(rng):
 def test_bad_arguments(rng, options, error, message):
     with pytest.raises(error, match=message):
         sample(model=regression(*regression_data(rng)), **options)
+
+
+@pytest.mark.parametrize("offset", [300, 1e4])
+def test_data_far_from_the_priors_centre_give_no_false_mode(rng, offset):
+    group = np.arange(180) % 18
+    y = rng.normal(0, 40, 18)[group] + rng.normal(0, 30, 180)
+    fits = []
+    for shift in (0, offset):
+        with pm.Model():
+            a = pm.Normal("a", pm.Normal("mu", 0, 1e6), pm.HalfNormal("tau", 100), shape=18)
+            pm.Normal("y", a[group], pm.HalfNormal("sigma", 100), observed=y + shift)
+            fits.append(sample(loss=pb.LogLoss(), method="analytic"))
+    for name in ("tau", "sigma"):
+        assert_same_law(*(draws(fit, name) for fit in fits), effective_draws=4000)
+
+
+def test_an_update_matches_levels_by_their_coords():
+    fit = None
+    for levels, y in ((["A", "B"], [4.0, 0]), (["B", "A"], [0, 4.0])):
+        with pm.Model(coords={"level": levels}):
+            pm.Normal("y", pm.Flat("a", dims="level"), 1, observed=y)
+            fit = sample(loss=pb.LogLoss(), previous=fit)
+    np.testing.assert_allclose(draws(fit, "a").mean(0), [0, 4], atol=0.05)

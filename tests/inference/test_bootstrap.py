@@ -2,6 +2,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import statsmodels.api as sm
+from pymc.progress_bar import create_simple_progress
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 
@@ -35,8 +36,8 @@ def test_each_logistic_draw_is_the_weighted_fit(rng, prior_weight):
         pm.Bernoulli("y", logit_p=X @ pm.Normal("beta", shape=3), observed=y)
         beta = draws(bootstrap(2, prior_weight=prior_weight), "beta")
     weights = np.random.default_rng(1).spawn(1)[0].standard_exponential((8, 150))
-    strength = {0: np.inf, "auto": 1, 5: 0.2}[prior_weight]
-    peer = LogisticRegression(C=strength, fit_intercept=False, tol=1e-10)
+    strength = 1 if prior_weight == "auto" else prior_weight
+    peer = LogisticRegression(alpha=strength, fit_intercept=False, tol=1e-10)
     np.testing.assert_allclose(
         beta, [peer.fit(X, y, w / w.mean()).coef_[0] for w in weights], atol=1e-3
     )
@@ -58,11 +59,18 @@ def test_robust_losses_ignore_outliers(rng, loss):
     assert_recovers(fit, 0.12, beta=1, sigma=1)
 
 
-def test_draws_do_not_depend_on_cores_and_a_bar_shows_progress(rng, capsys):
+def test_draws_do_not_depend_on_cores_and_a_bar_shows_progress(rng, monkeypatch):
+    bars = []
+
+    def recorded(*arguments):
+        bars.append(create_simple_progress(*arguments))
+        return bars[-1]
+
+    monkeypatch.setattr(module, "create_simple_progress", recorded)
     model = regression(*regression_data(rng, n=2000))
     one, two = (bootstrap(100, model=model, cores=k, progressbar=k == 2) for k in (1, 2))
     np.testing.assert_array_equal(draws(one, "beta"), draws(two, "beta"))
-    assert "Bootstrapping" in capsys.readouterr().out
+    assert [(task.completed, task.total) for task in bars[1].tasks] == [(400, 400)]
 
 
 def test_unconverged_draws_are_kept_and_reported(rng, monkeypatch):

@@ -33,7 +33,13 @@ def custom(logp):
         (lambda a: pm.MvNormal("y", a * Y, np.eye(6), observed=Y), pb.WSM(), "one joint"),
         (lambda a: pm.Gamma("y", a, 1, observed=Y + 1), pb.MMD(), "only Normal.*WSM"),
         (lambda a: pm.Normal("y", 0, 1, observed=Y), pb.WSM(), "any free variable"),
-        (lambda a: pm.Normal("y", a, observed=Y), pb.WSM(lambda y: y - a), "depends on a free"),
+        (
+            lambda a: pb.Potential(
+                "y", pm.Normal.dist(a), observed=Y, loss=pb.WSM(lambda y: y - a)
+            ),
+            None,
+            "depends on a free",
+        ),
         (lambda a: pm.Normal("y", a, observed=Y), pb.WSM(pb.weights.IMQ(Y[:3])), "weight of"),
         (lambda a: pb.Potential("y", observed=Y, loss=lambda y: (y - a).sum()), None, "each row"),
     ],

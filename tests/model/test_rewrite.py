@@ -67,7 +67,7 @@ def test_interventions_reach_the_loss():
 def test_plain_pymc_inference_takes_the_model():
     model = build(True)
     exact, nuts = sample(model=model), pm.sample(model=model, chains=2, random_seed=1, quiet=True)
-    mode = pm.find_MAP(model=model, progressbar=False, return_inferencedata=True)
+    mode = pm.find_MAP(model=model, progressbar=False, return_inferencedata=True, jitter=False)
     variational = pm.fit(20000, model=model, random_seed=1, progressbar=False).sample(
         500, random_seed=1
     )
