@@ -245,7 +245,9 @@ def test_a_remote_minor_component_of_a_mixture_is_no_outlier(rng):
 def test_a_glm_with_a_covariate_in_raw_units(rng):
     income = rng.uniform(2e4, 8e4, N)
     with pm.Model() as model:
-        pm.Poisson("y", pt.exp(line(income)), observed=rng.poisson(np.exp(4e-5 * income)) + 90 * BAD)
+        pm.Poisson(
+            "y", pt.exp(line(income)), observed=rng.poisson(np.exp(4e-5 * income)) + 90 * BAD
+        )
     assert_recovers(laplace(model, pb.WSM()), 0.1, beta=[0, 4e-5])
 
 
