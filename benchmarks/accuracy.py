@@ -56,14 +56,14 @@ def grouped(rng, share=0.0, n_groups=20, n=200):
     group, x, k = rng.permutation(n) % n_groups, rng.normal(size=n), int(share * n)
     effect = 1 + rng.normal(size=n_groups)
     y = effect[group] + 2 * x + rng.normal(size=n) + 10 * (np.arange(n) < k)
-    clean = random_intercepts(group[k:], x[k:], y[k:], n_groups)
-    bayes = flat_draws(pb.sample(500, model=clean, loss=pb.LogLoss(), random_seed=0, quiet=True))
-    truth = {"slope": 2, "mean": 1, "sigma": 1, "tau": 1, "effect": effect}
-    return (
-        random_intercepts(group, x, y, n_groups),
-        truth,
-        {name: x.mean(0) for name, x in bayes.items()},
+    clean = sm.MixedLM(y[k:], sm.add_constant(x[k:]), group[k:]).fit()
+    effects = clean.params[0] + np.array(
+        [np.sum(clean.random_effects.get(g, 0)) for g in range(n_groups)]
     )
+    scales = {"sigma": np.sqrt(clean.scale), "tau": np.sqrt(clean.cov_re[0, 0])}
+    standard = {"slope": clean.params[1], "mean": clean.params[0], "effect": effects, **scales}
+    truth = {"slope": 2, "mean": 1, "sigma": 1, "tau": 1, "effect": effect}
+    return random_intercepts(group, x, y, n_groups), truth, standard
 
 
 def exact(model, loss):

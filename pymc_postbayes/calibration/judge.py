@@ -81,12 +81,20 @@ class Judge:
         known = self.density.normalised or any(each.size > 1 for each in predictors)
         return self.term.elementwise and len(predictors) <= 4 and known
 
-    def loss(self, theta: np.ndarray) -> Rows:
-        """Return the loss that the pilot minimises, on the scale of a log-likelihood near θ."""
+    def loss(self, theta: np.ndarray, is_rough: bool) -> Rows:
+        """Return the loss that the pilot minimises, on the scale of a log-likelihood near θ.
+
+        From a θ that `is_rough`, the ratios of neighbouring counts are too wild to set a scale.
+        """
         if self.density.normalised:
             return self._log_loss
         at, columns = self.term.at(theta), dict(self.density.columns)
-        units = unit_free(self.density, at, self._width(at), columns)
+        if self.term.discrete and is_rough:
+            units = self.term.column(columns, 1 + 2 * np.median(np.abs(self.term.values)))
+        else:
+            units = unit_free(
+                self.density, at, None if self.term.discrete else self._width(at), columns
+            )
         rate = 1 if self.term.discrete else 0.5
         return Bound(self.term, score_matching(self.density, units), columns).rows(rate)
 

@@ -103,7 +103,7 @@ class Pilot:
     def refine(self) -> None:
         for judge in self.judges:
             refuse_jumps(judge.term, self.theta)
-        value, gradient = self.objective().value_and_gradient(self.theta[None])
+        value, gradient = self.objective(is_rough=True).value_and_gradient(self.theta[None])
         if not (np.isfinite(value).all() and np.isfinite(gradient).all()):
             names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
             raise ValueError(
@@ -126,8 +126,8 @@ class Pilot:
         for message in self._doubts:
             warnings.warn(message, stacklevel=2)
 
-    def objective(self) -> Objective:
-        losses = [*self.rest.losses, *((j.term, j.loss(self.theta)) for j in self.judges)]
+    def objective(self, is_rough: bool = False) -> Objective:
+        losses = [*self.rest.losses, *((j.term, j.loss(self.theta, is_rough)) for j in self.judges)]
         return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
 
     def _jitter(self, rng: np.random.Generator, attempt: int) -> np.ndarray:
@@ -142,9 +142,17 @@ class Pilot:
     ) -> None:
         for judge in self.judges:
             judge.keep = bulk_rows(judge, linearised_at, self.hierarchy.latent, cutoff)
-        # Score matching takes its units from the fit, so it is repeated as they settle.
-        for _ in range(1 if all(judge.density.normalised for judge in self.judges) else 4):
+        if all(judge.density.normalised for judge in self.judges):
             self.theta = self.objective().descend(self.theta, moving, 1e-3).theta[0]
+            return
+        # Score matching takes its units from the fit, so it is repeated until they settle.
+        for repeat in range(4):
+            solution = self.objective(is_rough=not repeat).descend(self.theta, moving, 0.01)
+            before, self.theta = self.theta, solution.theta[0]
+            if all(judge.term.discrete for judge in self.judges) or np.allclose(
+                before, self.theta, 0.01, 0
+            ):
+                break
 
     def _row_losses(self) -> list[np.ndarray]:
         """Return each row's negative log-density, or roughly that where it has no normaliser."""
@@ -162,9 +170,10 @@ class Pilot:
         factor = None
         for round_number in range(_MAX_ROUNDS):
             before = self.theta
+            objective = self.objective()
             if round_number or len(self._outer):
-                self._refit(factor)
-            factor = self._factor()
+                self._refit(objective, factor)
+            factor = self._factor(objective)
             self.covariance = factor @ factor.T
             change = np.abs(self.theta - before)[self._outer].max(initial=0) * 2
             for judge in self.judges:
@@ -187,8 +196,7 @@ class Pilot:
         moved = judge.keep + step * (wanted - judge.keep)
         return np.where(is_remote | (np.abs(moved - wanted) < 0.1), wanted, moved)
 
-    def _refit(self, factor: np.ndarray | None) -> None:
-        objective = self.objective()
+    def _refit(self, objective: Objective, factor: np.ndarray | None) -> None:
         if len(self._outer):
             self.theta = self._step_scales(objective)
         elif factor is not None:
@@ -221,8 +229,7 @@ class Pilot:
         theta[self._outer] -= slope / np.maximum(curvature * 1.2, np.abs(slope) + 1e-9)
         return theta
 
-    def _factor(self) -> np.ndarray:
-        objective = self.objective()
+    def _factor(self, objective: Objective) -> np.ndarray:
         by_row = [judge for judge in self.judges if judge.by_row]
         others = [pair for pair in objective.losses if all(pair[0] is not j.term for j in by_row)]
         precision = replace(objective, losses=others).hessian(self.theta)

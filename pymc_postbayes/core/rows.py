@@ -10,15 +10,17 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import graph_inputs, toposort
 
 from pymc_postbayes.core.parameters import Block, Parameters
 from pymc_postbayes.core.predictor import Predictor, dense, gram
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
-from pymc_postbayes.graphs.walk import rebuild, sources
+from pymc_postbayes.graphs.program import Program
+from pymc_postbayes.graphs.walk import dependents, is_constant, rebuild, sources
 
 _STEP = 1e-7
+_MAX_MERGED = 10**5  # rows, beyond which sorting them costs more than it may save
 
 
 class Column:
@@ -96,6 +98,43 @@ class Rows:
     def weighing(self, weights: np.ndarray) -> Self:
         """Return the rows under given row weights, which matter only if rows come in pairs."""
         return self
+
+    def distinct(self, weights: np.ndarray) -> tuple["Rows", np.ndarray]:
+        """Merge rows that are the same function of θ, as tied counts are, adding their weights."""
+        own = {slot: c.value for slot, c in self.columns.items() if c.value.size > 1}
+        is_shared = all(predictor.size == 1 for predictor in self.predictors)
+        if (
+            not (self.elementwise and is_shared and own)
+            or self.n_nodes > 1
+            or len(weights) > _MAX_MERGED
+        ):
+            return self, weights
+        table = np.column_stack(list(own.values()))
+        _, first, group = np.unique(table, axis=0, return_index=True, return_inverse=True)
+        merged = self.rebound({slot: value[first] for slot, value in own.items()})
+        return merged, np.bincount(group.ravel(), weights)
+
+    def folded(self) -> "Rows":
+        """Return the rows with all that does not depend on θ worked out, which shrinks their graph."""
+        if not self.elementwise:
+            return self
+        varying = dependents([self.expression], self.slots)
+        used = (
+            var
+            for node in toposort([self.expression])
+            if node.outputs[0] in varying
+            for var in node.inputs
+        )
+        fixed = [var for var in dict.fromkeys(used) if var not in varying and not is_constant(var)]
+        values = Program.from_graph(list(self.columns), fixed)(
+            *(c.value for c in self.columns.values())
+        )
+        slots = {var: var.type() for var in fixed}
+        columns = {
+            slots[var]: Column(value.astype(var.dtype))
+            for var, value in zip(fixed, values, strict=True)
+        }
+        return self.with_expression(rebuild([self.expression], slots)[0], columns)
 
     def graph(self) -> Variable:
         """Return the vector of rows as a graph of the model's variables."""

@@ -6,15 +6,17 @@ exp(−f(m, φ)) det(A)^(−1/2), where m and A are the conditional mean and pre
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 from scipy import linalg
 
 from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
+from pymc_postbayes.core.rows import weighted_sum
 from pymc_postbayes.inference.grid import fit_grid
 from pymc_postbayes.inference.truncated import draw_truncated
 
@@ -117,7 +119,10 @@ def _draw_conditionally(
         )
     start = posterior.start
     if not len(inner):
-        grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17, rotate=True)
+        guess = None
+        if len(outer) > 1 and posterior.has_pilot:  # it is near the mode, so its curvature is apt
+            guess = inverse_root(part.objective.hessian(start)[np.ix_(outer, outer)])
+        grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17, True, guess)
     else:
         start, mean = start.copy(), _conditional(part, start)(tuple(start[outer]))[1]
         start[inner] = start[inner] if mean is None else mean
@@ -150,9 +155,11 @@ def _draw_conditionally(
 
 def _marginal_alone(part: _Part, start: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     outer = positions(part.scalars)
-    width = max((term.values.size for term, _ in part.objective.losses), default=1) + len(start)
-    width *= max((rows.n_nodes for _, rows in part.objective.losses), default=1)
+    losses = [rows.distinct(term.counts) for term, rows in part.objective.losses]
+    priors = replace(part.objective, losses=())
+    width = len(start) + sum(len(counts) * rows.n_nodes for rows, counts in losses)
 
+    @np.errstate(all="ignore")
     def log_density(points: np.ndarray) -> np.ndarray:
         values = []
         for chunk in np.array_split(
@@ -160,7 +167,12 @@ def _marginal_alone(part: _Part, start: np.ndarray) -> Callable[[np.ndarray], np
         ):
             theta = np.tile(start, (len(chunk), 1))
             theta[:, outer] = chunk
-            values.append(-part.objective.value(theta))
+            total = priors.value(theta)
+            for rows, counts in losses:
+                total += weighted_sum(
+                    rows.values({each: each.value(theta) for each in rows.predictors}), counts
+                )
+            values.append(-total)
         return np.concatenate(values)
 
     return log_density

@@ -36,7 +36,7 @@ class Grid:
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Draw values of x, from a spline through the log-density."""
-        n_cells = 8192 if len(self.axes) == 1 else 512
+        n_cells = 4096 if len(self.axes) == 1 else 256
         widths = np.array([np.ptp(axis) / n_cells for axis in self.axes])
         cells = [
             axis[0] + width * (np.arange(n_cells) + 0.5)
@@ -66,13 +66,17 @@ class Grid:
 
 
 def fit_grid(
-    log_density: LogDensity, start: np.ndarray, max_nodes: int, rotate: bool
+    log_density: LogDensity,
+    start: np.ndarray,
+    max_nodes: int,
+    rotate: bool,
+    guess: np.ndarray | None = None,
 ) -> Grid | None:
     """Find a grid that holds the mass and resolves it, or None if `max_nodes` are too few.
 
-    Unless it may `rotate`, its axes are those of φ.
+    Unless it may `rotate`, its axes are those of φ. `guess` is a root of the covariance.
     """
-    centre, factor = _standardise(log_density, start, rotate)
+    centre, factor = _standardise(log_density, start, rotate, guess)
     heights = log_density(np.array([start, centre]))
     if not (np.isfinite(factor).all() and np.isfinite(heights[1])) or heights[1] < heights[0] - 1:
         return None
@@ -109,10 +113,10 @@ def fit_grid(
 
 
 def _standardise(
-    log_density: LogDensity, start: np.ndarray, rotate: bool
+    log_density: LogDensity, start: np.ndarray, rotate: bool, guess: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the mode, and a factor that makes the density there roughly standard Gaussian."""
-    centre, factor = start.astype(float), 0.3 * np.eye(len(start))
+    centre, factor = start.astype(float), np.eye(len(start)) * 0.3 if guess is None else guess
     for _ in range(1 if len(start) == 1 else 12):
         moves = []
         for k in range(len(start)):

@@ -63,12 +63,14 @@ def read_marker(potential: Variable) -> Observation | None:
 def build_marker(resolved: ResolvedTerm, model: pm.Model, guard_data: bool = True) -> Variable:
     """Return the term's log-factor for each row, as a graph of the variables of `model`."""
     term, observation = resolved.term, resolved.term.observation
-    rows = pt.add(*(piece.graph() for piece in resolved.pieces))
+    follows_data = _follows_data(resolved)
+    rows = pt.add(
+        *((piece if follows_data else piece.folded()).graph() for piece in resolved.pieces)
+    )
     if np.any(term.counts != 1):
         rows = pt.switch(term.counts > 0, term.counts * rows, 0)
     if resolved.penalties:
         rows += pt.add(*resolved.penalties) / term.n_rows
-    follows_data = _follows_data(resolved)
     shape = observation.data.shape[: len(term.shape)] if follows_data else term.shape
     if len(term.shape) != 1:
         rows = pt.broadcast_to(rows, (pt.prod(shape, dtype="int64"),)).reshape(
