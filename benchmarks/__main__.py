@@ -27,7 +27,8 @@ names = (
 )
 processor = names[0].split(": ")[1] if names else platform.processor()
 print(
-    f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}, PyMC {pm.__version__}"
+    f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}, "
+    f"PyMC {pm.__version__}"
 )
 for part in options.parts or parts:
     parts[part]()

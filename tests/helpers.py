@@ -54,7 +54,7 @@ def posterior_of(model, loss):
 
 
 def laplace(model, loss):
-    """Return each variable's mode and sd in unconstrained units, sparing a test NUTS's compiling."""
+    """Return each variable's mode and sd in unconstrained units, with no compiling for NUTS."""
     posterior = posterior_of(model, loss)
     objective, blocks = posterior.objective(), posterior.parameters.blocks
     moving = np.concatenate([b.index for b in blocks if b not in posterior.hierarchy.scales])

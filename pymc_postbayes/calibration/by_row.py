@@ -85,7 +85,7 @@ class RowCalibration:
 
     @property
     def _freedom(self) -> float:
-        """The degrees of freedom of the held predictors' estimate, at a robust loss's efficiency."""
+        """The degrees of freedom of the held predictors' robust estimate."""
         judge = self.judge
         return max(0.75 * (np.sum(judge.weights * judge.slack) + judge.n_earlier), 0.5)
 
@@ -113,7 +113,7 @@ class RowCalibration:
         return term.rows(loss if self.judge.held else term.where_valid(loss), columns)
 
     def _guard(self, position: Variable, columns: dict[Variable, Column]) -> Variable:
-        """Return a barrier that is zero near the pilot and quadratic beyond, however flat the loss."""
+        """Return a barrier that is zero near the pilot and quadratic beyond."""
         term, judge = self.term, self.judge
         stiffness = self._rate * self._curvature
         with np.errstate(divide="ignore"):
@@ -124,7 +124,8 @@ class RowCalibration:
         return term.column(columns, stiffness * judge.keep / 2) * excess**2
 
     def _held_piece(self) -> Rows:
-        term, columns = self.term, {}
+        term = self.term
+        columns: dict[Variable, Column] = {}
         centres = [self._fitted, *(self._at[each] for each in self.judge.held)]
         used = [k for k in range(len(centres)) if k or self._precision[:, 0, 0].any()]
         offsets = {k: self._slots[k] - term.column(columns, centres[k][0]) for k in used}
@@ -186,7 +187,7 @@ class RowCalibration:
         return discount * share.sum() / np.sum(share * discount)
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's expected Hessian and gradient covariance, by quadrature under the model.
+        """Return each row's expected Hessian and gradient covariance under the model.
 
         The gradient has mean zero at every θ, so its expected derivative is minus its covariance
         with the score. That needs no second derivatives, and holds across kinks.

@@ -58,6 +58,7 @@ def _check_decay(judge: Judge) -> None:
     reach = np.quantile(z, 0.9) * np.array([[0], [-1], [-10], [-100]])
     if np.all(np.diff(judge.density.log_q_at(reach, judge.reference.fitted), axis=0) >= 0):
         raise ValueError(
-            f"The data of '{judge.term.name}' are never negative, but its log-density does not fall "
-            "off below zero, so it is no density on the whole line. Pass support=(0, None) to the loss."
+            f"The data of '{judge.term.name}' are never negative, but its log-density does not "
+            "fall off below zero, so it is no density on the whole line. Pass support=(0, None) "
+            "to the loss."
         )

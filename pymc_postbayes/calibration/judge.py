@@ -17,8 +17,8 @@ from pymc_postbayes.graphs.calculus import derivative
 from pymc_postbayes.losses.base import Bound
 from pymc_postbayes.losses.wsm import score_matching, unit_free
 
-# The pilot drops a row beyond 3.8 sds and takes it back within 3.4, where its weight is 0.1. The gap
-# stops a few near outliers from vouching for each other. As tail chances, these suit any dimension.
+# The pilot drops a row beyond 3.8 sds and takes it back within 3.4, where its weight is 0.1. The
+# gap stops near outliers from vouching for each other. As tail chances, these suit any dimension.
 _RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
 _AMPLE_FREEDOM = 12
@@ -31,7 +31,7 @@ class Judge:
 
     The pilot fits the kept rows by likelihood, or by plain score matching where the density may be
     unnormalised. It then measures each row against the fit to the other rows, allowing for that
-    fit's own error, so that a group or a rare level is never judged by a fit that knows nothing of it.
+    fit's own error, so that a rare level is never judged by a fit that knows nothing of it.
     """
 
     def __init__(self, density: Density, n_earlier: float) -> None:
@@ -112,7 +112,8 @@ class Judge:
     @np.errstate(all="ignore")
     def reweigh(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """Set `reference` from the fit θ, and return how far each row should now be kept."""
-        fitted = at = self.term.at(theta)
+        fitted = self.term.at(theta)
+        at: At = fitted
         if self.by_row and self.live.size > 1:
             at = self._leave_one_out(theta, covariance)
         elif self.by_row:  # a shared predictor gives all rows the same leverage, which is left in
@@ -141,7 +142,7 @@ class Judge:
         return (deviance < np.where(self.keep > 0.5, out, back)) * 1.0
 
     def deviance(self, at: At) -> tuple[np.ndarray, np.ndarray]:
-        """Return the height of each row's density at its mode, and how far below it the row lies."""
+        """Return the height of each row's density's mode, and how far below it the row lies."""
         log_q = self.density.rows.values(at)[0]
         log_q = np.where(np.isnan(log_q), -np.inf, log_q)
         peak = np.full(1, -np.inf)

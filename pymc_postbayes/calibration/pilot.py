@@ -107,10 +107,10 @@ class Pilot:
         if not (np.isfinite(value).all() and np.isfinite(gradient).all()):
             names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
             raise ValueError(
-                f"The model's log-density or its gradient is not finite where the pilot fit of {names} starts. "
-                "Check it with model.debug(), and give initvals at which it is."
+                f"The model's log-density or its gradient is not finite where the pilot fit of "
+                f"{names} starts. Check it with model.debug(), and give initvals where it is."
             )
-        # Under a scale that is still at its vague prior's centre, no row would look like an outlier.
+        # Under a scale still at its vague prior's centre, no row would look like an outlier.
         for _ in range(_MAX_ROUNDS if len(self._outer) else 0):
             before, self.theta = self.theta, self._step_scales(self.objective())
             if np.abs(self.theta - before)[self._outer].max() < 0.2:
@@ -187,7 +187,7 @@ class Pilot:
 
     @staticmethod
     def _damped(judge: Judge, wanted: np.ndarray, round_number: int) -> np.ndarray:
-        """Move rows that weigh on their neighbours only part of the way, lest they swing together."""
+        """Move rows that weigh on their neighbours only part of the way, lest they swing."""
         reference = judge.reference
         is_remote = reference.power * reference.deviance > 50 * judge.term.event_size
         step = np.where(judge.slack > 1 - _UNCERTAIN, 1, 0.6) * min(
@@ -209,7 +209,7 @@ class Pilot:
         self.theta = objective.descend(self.theta, self._inner, 1e-4).theta[0]
 
     def _step_scales(self, objective: Objective) -> np.ndarray:
-        """Take a Newton step in each scale, on the Laplace approximation to its marginal posterior."""
+        """Take a Newton step in each scale, on the Laplace approximation to its marginal."""
 
         def marginal(theta: np.ndarray) -> float:
             value, gradient = objective.value_and_gradient(theta[None])
@@ -240,7 +240,7 @@ class Pilot:
         return factor
 
     def _exchange(self, tried: set[tuple[int, int]]) -> bool:
-        """Move the fit to a rejected row, if more of its neighbours then fit. Say whether it moved."""
+        """Move the fit to a rejected row, if more of its neighbours then fit; say if it moved."""
         self._doubts = []
         for number, judge in enumerate(self.judges):
             if not judge.by_row or judge.live.size == 1 or judge.term.discrete:
@@ -278,7 +278,7 @@ class Pilot:
         return False
 
     def _support(self, theta: np.ndarray) -> float:
-        """Return the density-power objective plus the log prior, to which an outlier adds nothing."""
+        """Return the density-power objective plus the log prior, to which outliers add nothing."""
         total = -self.rest.value(theta[None])[0]
         for judge in self.judges:
             power, profile = default_power(judge.term.event_size), judge.profile

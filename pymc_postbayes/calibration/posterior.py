@@ -230,8 +230,8 @@ class Posterior:
         ):
             raise ValueError(
                 f"'{term.name}' has under ten rows for each latent effect, too few to calibrate "
-                f"{term.observation.loss} on a {term.family}. Give a number as learning_rate, or use "
-                "pb.WSM() on a univariate distribution."
+                f"{term.observation.loss} on a {term.family}. Give a number as learning_rate, or "
+                "use pb.WSM() on a univariate distribution."
             )
         return SandwichCalibration(bound, self.hierarchy, self.start)
 
@@ -241,7 +241,7 @@ class Posterior:
         by_row: list[RowCalibration],
         sandwiched: list[SandwichCalibration],
     ) -> None:
-        """Alternate between minimising the calibrated losses and calibrating them at the minimum."""
+        """Alternate between minimising the losses and calibrating them at the minimum."""
         holding = [each for each in by_row if each.judge.held]
         if not (holding or sandwiched):
             return

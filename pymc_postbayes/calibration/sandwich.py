@@ -75,8 +75,8 @@ class SandwichCalibration:
         typical = shares @ np.diag(variance) / max(shares.sum(), 1e-300)
         if not (freedom > 0.5 and 0 < typical < np.inf):
             raise ValueError(
-                f"The learning rate of '{self.term.name}' cannot be calibrated: its rows are too few "
-                "or too alike, or its loss is flat at the fit. Give a number as learning_rate."
+                f"The learning rate of '{self.term.name}' cannot be calibrated: its rows are too "
+                "few or too alike, or its loss is flat at the fit. Give a number as learning_rate."
             )
         # With few rows for each direction I is noisy, so it leans towards the one number.
         lean = 1.0 if self.hierarchy.latent else len(shares) / (n_rows + len(shares))
@@ -125,7 +125,7 @@ class SandwichCalibration:
         return offset @ (missing @ offset) / 2 - self._volume()
 
     def _volume(self) -> Variable | float:
-        """Return, to first order in the other variables, ½ log det of the quadratic ones' precision.
+        """Return ½ log det of the quadratic variables' precision, to first order in the others.
 
         Integrating those out would add it, and push a scale up by several of its own sds when
         there are many coefficients.

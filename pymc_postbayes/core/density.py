@@ -178,7 +178,7 @@ class Density:
         return Support(lower, upper, term.discrete)
 
     def _probe_unit_ends(self, lower: Any, upper: Any) -> tuple[Any, Any]:
-        """Find ends at 0 and 1 that show only as NaN, as in the density of a transformed variable."""
+        """Find ends at 0 and 1 that show only as NaN, as for a transformed variable."""
         term, values = self.term, self.term.values
         near = {term.y: Column([[-0.01], [1.01]])}
         negative, large = np.isnan(term.evaluate(self.logp, term.parameters.probe, near)).all(
@@ -211,8 +211,8 @@ class Density:
 
     def _atom_error(self) -> ValueError:
         return ValueError(
-            f"'{self.term.name}' ({self.term.family}) is censored or has a point mass, so it has no "
-            f"smooth density. {NOT_ROBUST}"
+            f"'{self.term.name}' ({self.term.family}) is censored or has a point mass, so it has "
+            f"no smooth density. {NOT_ROBUST}"
         )
 
 

@@ -46,5 +46,5 @@ def _fixed_effects(
     for block in latent:
         members = np.moveaxis(block.index.reshape(block.shape), np.argmax(block.shape), -1)
         for together in members.reshape(-1, members.shape[-1]):
-            combinations.append(np.isin(predictor.index, together)[:, None])
+            combinations.append(np.isin(predictor.index, together)[:, None] * 1.0)
     return jacobian @ np.hstack(combinations)

@@ -107,7 +107,7 @@ class Objective:
     def descend(
         self, theta: np.ndarray, moving: np.ndarray | None = None, tolerance: float = 1e-8
     ) -> Solution:
-        """Minimise over the positions `moving` from a start that may be far off, by Newton steps."""
+        """Minimise over the positions `moving` by Newton steps, from any distance."""
         moving = np.arange(len(theta)) if moving is None else moving
         theta, previous = self._finite_near(theta, moving), np.inf
         for attempt in range(100):
@@ -153,7 +153,7 @@ class Objective:
 
     def degree(self, blocks: Collection[Block]) -> float:
         """Bound the polynomial degree in some variables, with the others held fixed."""
-        parts = [*(rows for _, rows in self.losses), *self.log_priors]
+        parts: list[Any] = [*(rows for _, rows in self.losses), *self.log_priors]
         return max((part.degree(blocks) for part in parts), default=0)
 
     def _finite_near(self, theta: np.ndarray, moving: np.ndarray) -> np.ndarray:
@@ -180,7 +180,8 @@ class Objective:
     def _data_terms(
         self, at: Mapping[Predictor, np.ndarray]
     ) -> tuple[Any, dict[Predictor, np.ndarray]]:
-        value, slopes = 0.0, {}
+        value: Any = 0.0
+        slopes: dict[Predictor, np.ndarray] = {}
         for _, rows, weights in self._weighted_losses():
             total, gradients = rows.total(at, weights)
             value = value + total

@@ -115,7 +115,7 @@ class Rows:
         return merged, np.bincount(group.ravel(), weights)
 
     def folded(self) -> "Rows":
-        """Return the rows with all that does not depend on θ worked out, which shrinks their graph."""
+        """Return the rows with all that does not depend on θ worked out, for a smaller graph."""
         if not self.elementwise:
             return self
         varying = dependents([self.expression], self.slots)
@@ -222,10 +222,10 @@ class Rows:
     def _differences(
         self, at: Mapping[Predictor, np.ndarray], tangents: list[np.ndarray], weights: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Differentiate the rows, and their sum's gradient, along each tangent by central differences.
+        """Differentiate the rows, and their sum's gradient, by central differences.
 
         Second derivatives of a loss on arrays make graphs that take minutes to derive. The steps
-        are refined until each is a small fraction of the distance over which the rows' losses change.
+        are refined to a small fraction of the distance over which the rows' losses change.
         """
         x = self._arguments(at)
 
@@ -302,7 +302,7 @@ def add_gram(
     hessian: np.ndarray,
     theta: np.ndarray,
     predictors: Sequence[Predictor],
-    entries: Sequence[Sequence[np.ndarray]],
+    entries: Sequence[Sequence[np.ndarray]] | np.ndarray,
     weights: np.ndarray,
 ) -> None:
     """Add Σ_i weights_i A_iᵀ M_i A_i, where A_i is row i's Jacobian and M_i its `entries`."""

@@ -110,13 +110,9 @@ def dissect(logp: Variable, y: Variable, discrete: bool) -> Anatomy:
                     found.edges.extend(edge for edge in edges if edge and is_affine(edge[0]))
                     return [kept]
         elif isinstance(op, ps.Log | ps.Sqrt | ps.Log1p | ps.Pow) and is_affine(inputs[0]):
-            if not isinstance(op, ps.Pow) or degree(node.outputs[0], {y: 1}) == np.inf:
-                found.edges.append(
-                    (
-                        inputs[0] + 1 if isinstance(op, ps.Log1p) else inputs[0],
-                        isinstance(op, ps.Sqrt | ps.Pow),
-                    )
-                )
+            edge = inputs[0] + 1 if isinstance(op, ps.Log1p) else inputs[0]
+            if degree(node.outputs[0], {y: 1}) == np.inf:  # a whole power takes any sign
+                found.edges.append((edge, isinstance(op, ps.Sqrt | ps.Pow)))
         return None
 
     [found.interior] = rebuild([logp], {}, resolve)
@@ -129,7 +125,7 @@ def ends(
     discrete: bool,
 ) -> tuple[Any, Any]:
     """Solve each edge for y, given a way to evaluate it at one y, and intersect the half-lines."""
-    lower, upper = np.float64(-np.inf), np.float64(np.inf)
+    lower, upper = np.array(-np.inf), np.array(np.inf)
     for edge, closed in edges:
         with np.errstate(all="ignore"):
             offset = at(edge, 0.0)

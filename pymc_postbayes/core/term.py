@@ -163,7 +163,7 @@ class DataTerm:
     def of_data(
         self, function: Callable[[Variable], Any], columns: dict[Variable, Column]
     ) -> Variable:
-        """Apply a user's function to the data, and return the result in this term's placeholders."""
+        """Apply a user's function to the data, and return the result in placeholders."""
         y = self._whole_y
         result = pt.as_tensor(function(y)).astype("float64")
         if sources(result, self.parameters.rvs):
@@ -224,7 +224,7 @@ class DataTerm:
         if values.shape != self.shape:
             raise self._mismatch(f"together they broadcast to {values.shape}")
         for var in self.observation.arguments if not np.isfinite(values).all() else ():
-            bad = ~np.isfinite(at(var, theta)) if var.dtype.startswith("float") else np.False_
+            bad = ~np.isfinite(at(var, theta)) if var.dtype.startswith("float") else np.array(False)
             if bad.any() and not bad.all():
                 raise ValueError(
                     f"A parameter of '{self.name}' is not finite at position {inputs.first(bad)}. "

@@ -23,7 +23,7 @@ def compare(
     Parameters
     ----------
     fits : dict
-        Results of ``pm.sample``, `sample` or `sample_bootstrap`, by name. The first is the baseline.
+        Results of ``pm.sample``, `sample` or `sample_bootstrap`, by name, the baseline first.
     model : pm.Model, optional
         If given, only its free variables are listed by default, and not its Deterministics.
     var_names : str or list of str, optional
@@ -142,7 +142,7 @@ def _shared_posteriors(
                 set(found[dim].values) != set(expected[dim].values) for dim in found.dims
             ):
                 raise ValueError(
-                    f"'{name}' has other dims or coords in the fit '{label}' than in the first fit. "
+                    f"'{name}' has other dims or coords in the fit '{label}' than in the first. "
                     "Leave it out with var_names."
                 )
     return {label: draws[names] for label, draws in posteriors.items()}

@@ -5,6 +5,7 @@ enter as a quadratic. The remaining scalars φ have the marginal density
 exp(−f(m, φ)) det(A)^(−1/2), where m and A are the conditional mean and precision of β.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -80,8 +81,8 @@ def _draw_gaussian(
         mean[inner] -= linalg.cho_solve((root, True), gradient, check_finite=False)
     if root is None or not np.isfinite(mean).all():
         raise ValueError(
-            f"The posterior of {_names(part.blocks)} is improper or not finite. Give a proper prior "
-            "to whatever the data leave undetermined, and check the data for overflow."
+            f"The posterior of {_names(part.blocks)} is improper or not finite. Give a proper "
+            "prior to whatever the data leave undetermined, and check the data for overflow."
         )
     return mean[inner] + _noise(root, rng.standard_normal((size, len(inner))))
 
@@ -195,7 +196,7 @@ def _conditional(part: _Part, start: np.ndarray) -> Callable[[tuple], tuple]:
     def conditional(scalars: tuple) -> tuple:
         with np.errstate(all="ignore"):
             parts = [expansion(entered, tuple(scalars[k] for k in entered)) for entered in groups]
-            value, gradient, hessian = map(sum, zip(*parts, strict=True))
+            value, gradient, hessian = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
             root = _root(hessian)
             if root is None:
                 return -np.inf, None, None
@@ -222,18 +223,11 @@ def _by_scalars(part: _Part) -> dict[tuple[int, ...], Objective]:
     def key(index: np.ndarray) -> tuple[int, ...]:
         return tuple(np.flatnonzero(np.isin(outer, index)).tolist())
 
-    keys = (
-        [key(positions(rows.blocks)) for _, rows in whole.losses],
-        [key(positions(prior.blocks)) for prior in whole.log_priors],
-        [key(quadratic.index) for quadratic in whole.quadratics],
-    )
-    factors = whole.losses, whole.log_priors, whole.quadratics
-    return {
-        entered: Objective(
-            *(
-                [f for f, k in zip(fs, ks, strict=True) if k == entered]
-                for fs, ks in zip(factors, keys, strict=True)
-            )
-        )
-        for entered in sorted({k for ks in keys for k in ks})
-    }
+    groups: dict[tuple[int, ...], tuple[list, list, list]] = defaultdict(lambda: ([], [], []))
+    for term, rows in whole.losses:
+        groups[key(positions(rows.blocks))][0].append((term, rows))
+    for prior in whole.log_priors:
+        groups[key(positions(prior.blocks))][1].append(prior)
+    for quadratic in whole.quadratics:
+        groups[key(quadratic.index)][2].append(quadratic)
+    return {entered: Objective(*factors) for entered, factors in groups.items()}

@@ -98,8 +98,8 @@ def sample_bootstrap(
     solution = _solve_all(solver, chains * draws, rng, cores, progressbar)
     if failed := np.count_nonzero(~solution.converged):
         warnings.warn(
-            f"{failed} of {chains * draws} bootstrap draws did not converge, even when retried. They "
-            "are kept, and marked in sample_stats['converged'].",
+            f"{failed} of {chains * draws} bootstrap draws did not converge, even when retried. "
+            "They are kept, and marked in sample_stats['converged'].",
             stacklevel=2,
         )
     stats = {
@@ -180,7 +180,7 @@ class _Solver:
             subset = {term: w[again] for term, w in weights.items()}
             retried = self._attempt(subset, solution.theta[again], 0.01, rng)
             better = retried.converged | (retried.value < solution.value[again])
-            # With kinks in the prior or a bound, a second search that gains nothing confirms the first.
+            # At a kink in the prior, a second search that gains nothing confirms the first.
             confirmed = np.abs(retried.value - solution.value[again]) < 1e-3 * self.variance
             confirmed &= retried.evaluations < _max_evaluations(len(self.optimum))
             solution.theta[again[better]] = retried.theta[better]
@@ -218,8 +218,8 @@ def _check_model(posterior: Posterior) -> None:
     posterior.parameters.require_continuous("the bootstrap")
     if scales := posterior.hierarchy.scales:
         raise ValueError(
-            f"'{scales[0].name}' is the scale of latent effects, and would collapse in a bootstrap, "
-            "which minimises over the effects. Use pb.sample."
+            f"'{scales[0].name}' is the scale of latent effects, and would collapse in a "
+            "bootstrap, which minimises over the effects. Use pb.sample."
         )
 
 

@@ -129,7 +129,7 @@ class Result:
             values[start : start + step] = function.value(theta[start : start + step])
         return values
 
-    def _impute(self, draws: xr.Dataset, rng: np.random.Generator) -> dict[str, xr.DataArray]:
+    def _impute(self, draws: xr.Dataset, rng: np.random.Generator) -> Mapping[Any, xr.DataArray]:
         """Draw the missing responses from the model, given each draw of its parameters."""
         if any(
             term.is_custom and term.missing.any() and not term.can_simulate
@@ -176,7 +176,7 @@ class Result:
             "pytensor_version": pytensor.__version__,
         }
 
-    def _dataset(self, values: Mapping[str, np.ndarray], dims: Mapping | None = None) -> xr.Dataset:
+    def _dataset(self, values: Mapping[str, np.ndarray], dims: dict | None = None) -> xr.Dataset:
         return dict_to_dataset(values, coords=self.coords, dims=dims or self.dims, sample_dims=[])
 
     def _per_row(self, resolved: ResolvedTerm, values: np.ndarray) -> xr.DataArray:
@@ -202,7 +202,8 @@ class Result:
         return xr.Dataset(arrays)
 
     def _calibration(self) -> xr.Dataset:
-        posterior, arrays = self.posterior, {}
+        posterior = self.posterior
+        arrays: dict[str, xr.DataArray] = {}
         resolved = posterior.resolved
         if posterior.has_pilot:
             pilot = {

@@ -87,7 +87,8 @@ def sample(
         raise ValueError(f'method must be "auto", "analytic" or "mcmc", not {method!r}.')
     if unknown := sorted(set(kwargs) - _MCMC_OPTIONS):
         raise TypeError(
-            f"pb.sample does not take {unknown}. Of pm.sample's further options it passes on {sorted(_MCMC_OPTIONS)}."
+            f"pb.sample does not take {unknown}. Of pm.sample's further options it passes on "
+            f"{sorted(_MCMC_OPTIONS)}."
         )
     draws, chains = count(draws, "draws"), count(4 if chains is None else chains, "chains")
     model, rng = plain_model(model), get_random_generator(random_seed)

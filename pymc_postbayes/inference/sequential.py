@@ -37,11 +37,12 @@ def recall(previous: xr.DataTree | None) -> Earlier | None:
         return None
     if not isinstance(previous, xr.DataTree) or "calibration" not in previous.children:
         raise TypeError("previous must be a result of pb.sample.")
-    stored = previous["calibration"]
+    stored = previous.children["calibration"].to_dataset()
     if "loss_hessian" not in stored:
         raise ValueError(
             "The previous fit cannot be updated, because its loss is not quadratic in the free "
-            f"variables, they are over {_MAX_SIZE}, or it was not drawn exactly. Fit all the data at once."
+            f"variables, they are over {_MAX_SIZE}, or it was not drawn exactly. Fit all the "
+            "data at once."
         )
     centre = stored["loss_centre"]
     loss = Quadratic(

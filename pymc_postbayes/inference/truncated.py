@@ -1,4 +1,4 @@
-"""Exact draws where the posterior is a Gaussian cut to a box, as for constrained natural parameters."""
+"""Exact draws where the posterior is a Gaussian cut to a box, as constrained coefficients are."""
 
 from collections.abc import Sequence
 
@@ -80,7 +80,7 @@ def draw_truncated(
 
 
 def _prior_inside_box(block: Block, natural: Parameters) -> tuple[Variable, np.ndarray, np.ndarray]:
-    """Return a variable's log prior inside its support, and the support's ends; NaN if they move."""
+    """Return a variable's log prior inside its support, and its ends; NaN if they move."""
     recipe, arguments = distribution_recipe(block.rv, natural.model.basic_RVs)
     [logp] = inline([natural.in_values(recipe.rows(block.value, arguments))])
     anatomy = dissect(logp, block.value, discrete=False)

@@ -152,6 +152,6 @@ def _require_normalised(density: Density) -> None:
             total = np.median((spans * np.exp(density.log_q_at(z, profile.at))).sum(axis=0))
         if not abs(total - 1) < 0.05:
             raise ValueError(
-                f"The density of '{term.name}' integrates to {total:.3g}, and pb.DensityPower needs "
-                "it normalised. Use pb.WSM(), which does not."
+                f"The density of '{term.name}' integrates to {total:.3g}, and pb.DensityPower "
+                "needs it normalised. Use pb.WSM(), which does not."
             )

@@ -71,8 +71,8 @@ def plain_model(model: pm.Model | None) -> pm.Model:
                 model.rvs_to_transforms[old], "name", None
             ):
                 raise ValueError(
-                    f"'{old.name}' is a pymc.dims variable with a transform other than its default, "
-                    "which is not handled. Define it with plain PyMC."
+                    f"'{old.name}' is a pymc.dims variable with a transform other than its "
+                    "default, which is not handled. Define it with plain PyMC."
                 )
     return twin
 

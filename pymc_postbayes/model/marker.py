@@ -23,7 +23,7 @@ class LossMarker(OpFromGraph):
     """Each row's log-factor, −learning_rate × loss, with the term that it came from.
 
     An Op survives cloning, interventions and pickling, where a tag or a model attribute does not.
-    Its inputs are the data, then the `declared` term's arguments, then whatever else the loss reads.
+    Its inputs are the data, the `declared` term's arguments, and whatever else the loss reads.
     """
 
     def __init__(

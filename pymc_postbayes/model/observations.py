@@ -100,7 +100,8 @@ def check_loss(loss: Any, name: str, has_distribution: bool) -> None:
     if not isinstance(loss, Loss):
         raise TypeError(
             f"The loss of '{name}' must be pb.WSM(), pb.MMD(), pb.DensityPower(), pb.KSD() or "
-            f"pb.LogLoss(), not {loss!r}. A loss of your own goes in pb.Potential, with no distribution."
+            f"pb.LogLoss(), not {loss!r}. A loss of your own goes in pb.Potential, with no "
+            "distribution."
         )
     if not has_distribution:
         raise ValueError(

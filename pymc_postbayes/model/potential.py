@@ -139,7 +139,8 @@ def _declare_dims(dims: tuple[str, ...], data: Variable, name: str, model: pm.Mo
         k not in (None, n) for k, n in zip(known, shape, strict=False)
     ):
         raise ValueError(
-            f"The data of '{name}' have shape {shape}, but its dims {dims} have lengths {tuple(known)}."
+            f"The data of '{name}' have shape {shape}, but its dims {dims} have lengths "
+            f"{tuple(known)}."
         )
     for dim, length, declared in zip(dims, shape, known, strict=True):
         if declared is None:
