@@ -13,6 +13,9 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.calibration.judge import Judge
+from pymc_postbayes.calibration.resolved import ResolvedTerm
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import Block
 from pymc_postbayes.core.profile import At, Profile, default_power
 from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.graphs.degree import degree
@@ -25,7 +28,7 @@ _GUARD_POSTERIOR_SDS, _GUARD_NOISE_SDS = 3.0, 0.5
 
 
 class RowCalibration:
-    """The calibrated loss of one term, expanded at held predictors that `move_to` updates."""
+    """The calibrated loss of one term, expanded at held predictors that `update` moves."""
 
     def __init__(self, loss: Loss, judge: Judge) -> None:
         self.loss, self.judge, self.term = loss, judge, judge.term
@@ -53,8 +56,20 @@ class RowCalibration:
                 "priors that keep the parameters away from extreme values."
             )
 
-    def move_to(self, theta: np.ndarray) -> float:
+    @property
+    def unsettled(self) -> list[Block]:
+        return [block for predictor in self.judge.held for block in predictor.function.blocks]
+
+    def resolve(self) -> ResolvedTerm:
+        pieces, is_guarded = self.pieces(), self._is_bounded or bool(self.judge.held)
+        return ResolvedTerm(
+            self.bound, float(np.median(self.rate)), pieces, pieces, is_guarded=is_guarded
+        )
+
+    def update(self, theta: np.ndarray, rest: Objective) -> float:
         """Hold the other predictors at their values at θ. Return the move in standard errors."""
+        if not self.judge.held:
+            return 0.0
         moved = 0.0
         for k, predictor in enumerate(self.judge.held, start=1):
             # Far from the pilot a bounded loss levels off, and its gradient says nothing.
@@ -90,7 +105,8 @@ class RowCalibration:
         return max(0.75 * (np.sum(judge.weights * judge.slack) + judge.n_earlier), 0.5)
 
     @property
-    def is_guarded(self) -> bool:
+    def _is_bounded(self) -> bool:
+        """Whether the loss may level off in the live predictor."""
         return degree(self.bound.expression, {self._slots[0]: 1}) > 2
 
     def pieces(self) -> list[Rows]:
@@ -108,7 +124,7 @@ class RowCalibration:
                 )
         [loss] = rebuild([self.bound.expression], {**replacements, self._slots[0]: position})
         loss = term.column(columns, self.rate) * loss
-        if self.is_guarded:
+        if self._is_bounded:
             loss += self._guard(position, columns)
         return term.rows(loss if self.judge.held else term.where_valid(loss), columns)
 

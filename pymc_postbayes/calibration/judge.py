@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import special
 
 from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.minimise import minimise
-from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.profile import At, Profile, Reference, default_power
 from pymc_postbayes.core.rows import Rows, add_gram, weighted
@@ -21,9 +19,7 @@ from pymc_postbayes.losses.wsm import score_matching, unit_free
 # gap stops near outliers from vouching for each other. As tail chances, these suit any dimension.
 _RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
-_AMPLE_FREEDOM = 12
-_FLEXIBLE_SIZE = 5  # parameters
-_ENVELOPE_SDS = 7  # robust sds from the median, where the weight is 0.1
+_AMPLE_FREEDOM = 12  # degrees of freedom, below which a row must be further out to be dropped
 
 
 class Judge:
@@ -151,11 +147,9 @@ class Judge:
             peak = self.profile.peak
         if not self.by_row and self.density.is_identical:  # it may have several modes, or none
             best = np.max(log_q, where=self.weights > 0, initial=-np.inf)
-            peak = (
-                np.atleast_1d(best)
-                if self.term.event_size == 1
-                else self._climb(at).clip(best, best + self.term.event_size)[:1]
-            )
+            peak = np.atleast_1d(best)
+            if self.term.event_size > 1:  # in many dimensions, no row is near the mode
+                peak = self._climb(at)[:1].clip(best, best + self.term.event_size)
         elif self.term.event_size > 1:
             peak = self._climb(at)
         with np.errstate(invalid="ignore"):
@@ -287,57 +281,3 @@ class Judge:
         )
         self._modes = np.where(solution.converged[:, None], solution.theta, self._modes)
         return -solution.value
-
-
-class EnvelopeJudge(Judge):
-    """Judges rows by their distance from the median, for a flexible density with no normaliser.
-
-    Score matching is nearly blind to the heights of separated modes, so the fitted density of such
-    a model cannot tell a minor mode from outliers.
-    """
-
-    @staticmethod
-    def suits(density: Density) -> bool:
-        term = density.term
-        is_flexible = (
-            len(positions(density.rows.blocks)) >= _FLEXIBLE_SIZE and not density.normalised
-        )
-        is_scalar = term.event_size == 1 and density.support.is_real_line
-        return is_flexible and is_scalar and density.is_identical
-
-    @property
-    def by_row(self) -> bool:  # type: ignore[override]
-        return False
-
-    def reweigh(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        at, one = self.term.at(theta), np.ones(1)
-        centre = np.median(self.density.z, keepdims=True)
-        spread = (
-            np.median(np.abs(self.density.z - centre)) / special.ndtri(0.75) or self.density.z.std()
-        )
-
-        def fall(y: Any) -> Any:
-            return np.log(10) / default_power(1) * ((y - centre[0]) / (_ENVELOPE_SDS * spread)) ** 4
-
-        with np.errstate(over="ignore"):
-            deviance = fall(self.density.z)
-        keep = self.is_plausible(deviance)
-        self.reference = Reference(
-            theta,
-            at,
-            at,
-            centre,
-            None,
-            0 * one,
-            deviance,
-            one,
-            spread * one,
-            keep,
-            one,
-            -fall(self.term.y),
-        )
-        return keep
-
-
-def judge_for(density: Density, n_earlier: float) -> Judge:
-    return (EnvelopeJudge if EnvelopeJudge.suits(density) else Judge)(density, n_earlier)

@@ -11,18 +11,19 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.calibration.by_row import RowCalibration
-from pymc_postbayes.calibration.judge import Judge, judge_for
+from pymc_postbayes.calibration.envelope import judge_for
+from pymc_postbayes.calibration.judge import Judge
 from pymc_postbayes.calibration.pilot import Pilot
+from pymc_postbayes.calibration.resolved import Calibration, GivenRate, ResolvedTerm
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration, rough_rate
 from pymc_postbayes.calibration.start import own_loss_start
 from pymc_postbayes.core.objective import Objective, Quadratic
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
-from pymc_postbayes.core.profile import default_power
 from pymc_postbayes.core.recipe import Observation
-from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.term import DataTerm
-from pymc_postbayes.losses.base import Bound
+
+_MAX_ROUNDS = 12
 
 
 @dataclass(frozen=True)
@@ -44,43 +45,6 @@ class Earlier:
             raise ValueError("An update matches entries by their coords, and some are repeated.")
         position = {label: i for i, label in enumerate(parameters.labels)}
         return replace(self.loss, index=np.array([position[label] for label in self.labels]))
-
-
-@dataclass
-class ResolvedTerm:
-    """A term's share of the negative log posterior: Σ_i counts_i Σ `pieces`, plus two penalties.
-
-    The penalties are graphs of the model's variables. A bootstrap has its own spread, so it takes
-    `resampled` in place of the pieces and the `top_up`.
-    """
-
-    bound: Bound
-    rate: float
-    pieces: Sequence[Rows]
-    resampled: Sequence[Rows]
-    judge: Judge | None = None
-    top_up: Variable | None = None
-    guard: Variable | None = None
-    is_guarded: bool = False
-
-    @property
-    def term(self) -> DataTerm:
-        return self.bound.term
-
-    @property
-    def penalties(self) -> list[Variable]:
-        return [penalty for penalty in (self.top_up, self.guard) if penalty is not None]
-
-    def robust_weights(self, theta: np.ndarray) -> np.ndarray | None:
-        """Return each row's weight in [0, 1], or None if the loss has no weights."""
-        if self.judge is not None and (
-            self.bound.weight is None or self.term.observation.loss.follows_model
-        ):
-            reference = self.judge.reference
-            return np.exp(
-                -default_power(self.term.event_size) * reference.power * reference.deviance
-            )
-        return self.bound.weights(theta)
 
 
 @dataclass(eq=False)
@@ -105,54 +69,20 @@ class Posterior:
         self.terms = [DataTerm(each, self.parameters) for each in self.observations]
         self._densities = {term: term.observation.loss.density(term) for term in self.terms}
         self._theta: np.ndarray | None = None
-        automatic = [term for term in self.terms if term.observation.learning_rate == "auto"]
-        judges = {}
-        self.has_pilot = bool(automatic) or any(
-            t.observation.loss.needs_pilot(t) for t in self.terms
+        self.has_pilot = any(
+            each.learning_rate == "auto" or each.loss.needs_pilot(term)
+            for each, term in zip(self.observations, self.terms, strict=True)
         )
+        judges = {}
         if self.has_pilot:
             self.parameters.require_continuous("the pilot fit")
             self._pilot.refine()
             self._theta, judges = self._pilot.theta, {j.term: j for j in self._pilot.judges}
-
-        resolved, by_row, sandwiched = {}, [], []
-        for term in self.terms:
-            loss, judge = term.observation.loss, judges.get(term)
-            if (
-                term in automatic
-                and judge
-                and judge.by_row
-                and loss.sums_over_rows
-                and (loss.follows_model or self.hierarchy.latent)
-            ):
-                by_row.append(RowCalibration(loss, judge))
-                continue
-            bound = loss.bind(term, self._densities[term], judge and judge.reference)
-            if term in automatic:
-                sandwiched.append(self._sandwich(bound))
-            else:
-                rows = [bound.rows(term.observation.learning_rate)]
-                resolved[term] = ResolvedTerm(bound, term.observation.learning_rate, rows, rows)
-
-        self._calibrate(list(resolved.values()), by_row, sandwiched)
-        for row in by_row:
-            pieces, rate = row.pieces(), float(np.median(row.rate))
-            resolved[row.term] = ResolvedTerm(
-                row.bound, rate, pieces, pieces, is_guarded=row.is_guarded or bool(row.judge.held)
-            )
-        for each in sandwiched:
-            rate, guard = each.posterior_rate, each.guard()
-            resolved[each.term] = ResolvedTerm(
-                each.bound,
-                rate,
-                [each.rows(rate)],
-                [each.rows(each.rate)],
-                None,
-                each.top_up(),
-                guard,
-                guard is not None,
-            )
-        self.resolved = [replace(resolved[term], judge=judges.get(term)) for term in self.terms]
+        calibrations = [self._calibration(term, judges.get(term)) for term in self.terms]
+        self._settle(calibrations)
+        self.resolved = [
+            replace(each.resolve(), judge=judges.get(each.term)) for each in calibrations
+        ]
 
     @cached_property
     def log_priors(self) -> list[ThetaFunction]:
@@ -222,49 +152,44 @@ class Posterior:
         pilot.start(theta)
         return pilot
 
-    def _sandwich(self, bound: Bound) -> SandwichCalibration:
-        term = bound.term
-        if (
-            term.distribution is not None
-            and len(positions(self.hierarchy.latent)) > term.counts.sum() / 10
-        ):
+    def _calibration(self, term: DataTerm, judge: Judge | None) -> Calibration:
+        """Choose how a term's learning rate is found."""
+        loss, rate = term.observation.loss, term.observation.learning_rate
+        is_by_row = rate == "auto" and judge and judge.by_row and loss.sums_over_rows
+        if judge and is_by_row and (loss.follows_model or self.hierarchy.latent):
+            return RowCalibration(loss, judge)
+        bound = loss.bind(term, self._densities[term], judge and judge.reference)
+        if rate != "auto":
+            return GivenRate(bound, rate)
+        n_latent = len(positions(self.hierarchy.latent))
+        if term.distribution is not None and n_latent > term.counts.sum() / 10:
             raise ValueError(
                 f"'{term.name}' has under ten rows for each latent effect, too few to calibrate "
-                f"{term.observation.loss} on a {term.family}. Give a number as learning_rate, or "
-                "use pb.WSM() on a univariate distribution."
+                f"{loss} on a {term.family}. Give a number as learning_rate, or use pb.WSM() on a "
+                "univariate distribution."
             )
         return SandwichCalibration(bound, self.hierarchy, self.start)
 
-    def _calibrate(
-        self,
-        fixed: list[ResolvedTerm],
-        by_row: list[RowCalibration],
-        sandwiched: list[SandwichCalibration],
-    ) -> None:
+    def _settle(self, calibrations: Sequence[Calibration]) -> None:
         """Alternate between minimising the losses and calibrating them at the minimum."""
-        holding = [each for each in by_row if each.judge.held]
-        if not (holding or sandwiched):
+        unsettled = {block for each in calibrations for block in each.unsettled}
+        if not unsettled:
             return
-        unsettled = {b for each in holding for p in each.judge.held for b in p.function.blocks}
-        unsettled.update(block for each in sandwiched for block in each.bound.rows().blocks)
         # A Gaussian term is best expanded at the data's own estimate, with the prior only as a tie.
-        prior_weight = 1.0 if sandwiched or self.hierarchy.latent else 0.1
+        has_sandwich = any(isinstance(each, SandwichCalibration) for each in calibrations)
+        prior_weight = 1.0 if has_sandwich or self.hierarchy.latent else 0.1
         theta = self.start.copy()
-        for _ in range(12):
-            losses = [(each.term, rows) for each in fixed for rows in each.pieces]
-            losses += [(each.term, rows) for each in by_row for rows in each.pieces()]
-            losses += [(each.term, each.bound.rows(each.rate)) for each in sandwiched]
+        for _ in range(_MAX_ROUNDS):
+            losses = [(each.term, rows) for each in calibrations for rows in each.pieces()]
             objective = Objective(losses, self.log_priors, self._earlier, prior_weight)
             for blocks, part in objective.components(self.parameters.blocks):
                 if not unsettled.isdisjoint(blocks):
                     moving = positions([b for b in blocks if b not in self.hierarchy.scales])
                     theta = part.descend(theta, moving, 1e-6).theta[0]
-            changes = [each.move_to(theta) for each in holding]
-            for each in sandwiched:
-                rest = replace(
-                    objective, losses=[pair for pair in losses if pair[0] is not each.term]
-                )
-                changes.append(each.update(theta, rest))
+            changes = []
+            for each in calibrations:
+                others = [pair for pair in losses if pair[0] is not each.term]
+                changes.append(each.update(theta, replace(objective, losses=others)))
             if max(changes) < 0.1:
                 break
         self._theta = theta

@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy import special
 
+from pymc_postbayes.calibration.resolved import ResolvedTerm
 from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
@@ -30,13 +31,11 @@ _SECANT_DRAWS = 200
 
 @dataclass(frozen=True)
 class Moments:
-    """J and I in a basis of the directions that the term identifies, scaled so that J is 1."""
+    """I and the gradient, in coordinates ``dual.T @ θ`` in which J is the identity."""
 
-    basis: np.ndarray
     dual: np.ndarray
     variance: np.ndarray
     gradient: np.ndarray
-    rate: float
 
 
 class SandwichCalibration:
@@ -48,6 +47,25 @@ class SandwichCalibration:
         self._alone = Objective([(self.term, self._rows)], [])
         self.rate = rough_rate(bound, theta)
         """The one learning rate that is right on average over the directions."""
+
+    @property
+    def unsettled(self) -> list[Block]:
+        return self._rows.blocks
+
+    def pieces(self) -> list[Rows]:
+        return [self.bound.rows(self.rate)]
+
+    def resolve(self) -> ResolvedTerm:
+        rate, guard = self.posterior_rate, self._guard()
+        return ResolvedTerm(
+            self.bound,
+            rate,
+            pieces=[self._clamped(rate)],
+            resampled=[self._clamped(self.rate)],
+            top_up=self._top_up(),
+            guard=guard,
+            is_guarded=guard is not None,
+        )
 
     def update(self, theta: np.ndarray, rest: Objective) -> float:
         """Measure the loss at θ, a minimiser at the current rate. Return the rate's log change."""
@@ -83,7 +101,7 @@ class SandwichCalibration:
         variance = (1 - lean) * variance + lean * typical * np.eye(len(shares))
         inflation = (n_rows + 1) / freedom
         previous, self.rate = self.rate, 1 / (typical * inflation)
-        self._moments = Moments(basis, dual, variance * inflation, total, self.rate)
+        self._moments = Moments(dual, variance * inflation, total)
         calibrated = dual @ np.linalg.inv(self._moments.variance) @ dual.T
         self._factor = inverse_root(calibrated + rest_hessian)
         self._precision = calibrated + rest_hessian
@@ -93,7 +111,7 @@ class SandwichCalibration:
     def posterior_rate(self) -> float:
         return 1 / np.linalg.eigvalsh(self._moments.variance)[-1]
 
-    def rows(self, rate: float) -> Rows:
+    def _clamped(self, rate: float) -> Rows:
         """Return the loss at a given rate, made flat far from the fit if it could fall for ever.
 
         That happens as a scale shrinks onto one row, and no barrier would outgrow it.
@@ -114,7 +132,7 @@ class SandwichCalibration:
         unclamped = {condition: condition for condition in term.conditions}
         return rows.with_expression(rebuild([rows.expression], clamped | unclamped)[0], columns)
 
-    def top_up(self) -> Variable:
+    def _top_up(self) -> Variable:
         """Return the Gaussian term, centred on the loss's own minimiser, as a penalty."""
         moments = self._moments
         missing = np.linalg.inv(moments.variance) - self.posterior_rate * np.eye(
@@ -152,7 +170,7 @@ class SandwichCalibration:
         exempt = [*self._quadratic, *self.hierarchy.latent, *self.hierarchy.scales]
         return [block for block in self._rows.blocks if block not in exempt]
 
-    def guard(self) -> Variable | None:
+    def _guard(self) -> Variable | None:
         """Return a barrier in the variables in which the loss may level off, zero near the fit."""
         blocks = self._guarded
         if not blocks:

@@ -42,9 +42,9 @@ def _fixed_effects(
     is_latent = np.isin(predictor.index, positions(latent))
     if not is_latent.any():
         return jacobian
-    combinations = [np.eye(len(is_latent))[:, ~is_latent]]
+    combinations: list[np.ndarray] = [np.eye(len(is_latent))[:, ~is_latent]]
     for block in latent:
         members = np.moveaxis(block.index.reshape(block.shape), np.argmax(block.shape), -1)
         for together in members.reshape(-1, members.shape[-1]):
-            combinations.append(np.isin(predictor.index, together)[:, None] * 1.0)
+            combinations.append(np.isin(predictor.index, together)[:, None])
     return jacobian @ np.hstack(combinations)

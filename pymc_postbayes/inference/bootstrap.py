@@ -135,13 +135,11 @@ class _Solver:
                 "model.debug(), and give initvals at which its log-density is finite."
             )
         solver = cls(objective, posterior.terms, optimum, inverse_root(objective.hessian(optimum)))
-        weights = solver.draw_weights(16, np.random.default_rng(0))
-        gradients = [
-            objective.weighted({term: w[i] for term, w in weights.items()}).value_and_gradient(
-                optimum[None]
-            )[1]
-            for i in range(16)
-        ]
+        # This also derives the batched gradient, before any threads would race to do so.
+        rng, size, gradients = np.random.default_rng(0), min(solver.chunk_size, 16), []
+        for _ in range(16 // size):
+            resampled = objective.weighted(solver.draw_weights(size, rng))
+            gradients.append(resampled.value_and_gradient(np.tile(optimum, (size, 1)))[1])
         variance = float(np.mean((np.vstack(gradients) @ solver.factor) ** 2))
         solver = replace(solver, variance=variance if variance > 1e-300 else 1.0)
         _check_identified(posterior, solver)

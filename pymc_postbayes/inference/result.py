@@ -5,22 +5,19 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_postbayes.calibration.posterior import Posterior, ResolvedTerm
+from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.graphs.walk import rebuild, sources
+from pymc_postbayes.inference import record
 from pymc_postbayes.inference.sequential import summarise
 from pymc_postbayes.model.rewrite import restore_distributions
-from pymc_postbayes.version import __version__
 
-CALIBRATION_FORMAT = 1
-_DOWNWEIGHTED = 0.1
 _CHUNK_ENTRIES = 2**22
 
 
@@ -43,13 +40,8 @@ class Result:
         }
 
         available = [var.name for var in (*self.ordinary.free_RVs, *self.ordinary.deterministics)]
-        self.names = (
-            available
-            if var_names is None
-            else [var_names]
-            if isinstance(var_names, str)
-            else list(var_names)
-        )
+        var_names = [var_names] if isinstance(var_names, str) else var_names
+        self.names = available if var_names is None else list(var_names)
         if unknown := [name for name in self.names if name not in available]:
             raise ValueError(f"var_names has {unknown}, but the model's variables are {available}.")
         inferred = {rv.name for rv in posterior.parameters.rvs}
@@ -68,23 +60,8 @@ class Result:
     ) -> xr.DataTree:
         """Return the `posterior` and `sample_stats` groups for independent draws of θ."""
         draws = {name: self._evaluate(self.posterior.model[name], theta) for name in self.computed}
-
-        def group(values: Mapping[str, np.ndarray]) -> xr.Dataset:
-            shaped = {
-                name: x.reshape(chains, -1, *x.shape[1:])
-                if x.size
-                else x.reshape(chains, len(x) // chains, *x.shape[1:])
-                for name, x in values.items()
-            }
-            return dict_to_dataset(
-                shaped,
-                coords=self.coords,
-                dims=self.dims,
-                sample_dims=["chain", "draw"],
-                check_conventions=False,
-            )
-
-        return xr.DataTree.from_dict({"posterior": group(draws), "sample_stats": group(stats)})
+        groups = {"posterior": draws, "sample_stats": stats}
+        return xr.DataTree.from_dict({name: self._draws(x, chains) for name, x in groups.items()})
 
     def complete(
         self,
@@ -99,7 +76,7 @@ class Result:
         if self.imputed:
             draws = draws.assign(self._impute(draws, rng))
         tree["posterior"] = draws[[name for name in self.names if name in draws]].assign_attrs(
-            **attrs, **self._describe(method)
+            **attrs, inference_method=method, **record.describe(self.posterior)
         )
         observed, constants = find_observations(self.ordinary), find_constants(self.ordinary)
         for term in self.posterior.terms:
@@ -112,9 +89,9 @@ class Result:
             tree["constant_data"] = self._dataset(constants)
         elif "constant_data" in tree.children:
             del tree["constant_data"]
-        if weights := self._robust_weights(theta):
+        if weights := record.robust_weights(self.posterior, theta, self._dataset):
             tree["robust_weight"] = weights
-        tree["calibration"] = self._calibration().assign(
+        tree["calibration"] = record.calibration(self.posterior, self._dataset).assign(
             summarise(self.posterior, theta) if method == "analytic" else {}
         )
         return tree
@@ -147,93 +124,27 @@ class Result:
             mode="FAST_COMPILE",
             on_unused_input="ignore",
         )
-        shape = draws.sizes["chain"], draws.sizes["draw"]
         stacked = [draws[name].values.reshape(-1, *draws[name].shape[2:]) for name in free]
         columns = zip(*(draw(*point) for point in zip(*stacked, strict=True)), strict=True)
-        values = {
-            name: np.reshape(x, shape + x[0].shape)
-            for name, x in zip(self.imputed, columns, strict=True)
-        }
-        return dict(
-            dict_to_dataset(
-                values, coords=self.coords, dims=self.dims, sample_dims=["chain", "draw"]
-            ).data_vars
+        values = dict(zip(self.imputed, map(np.array, columns), strict=True))
+        return self._draws(values, draws.sizes["chain"]).data_vars
+
+    def _dataset(
+        self,
+        values: Mapping[str, np.ndarray],
+        dims: dict | None = None,
+        sample_dims: Sequence[str] = (),
+    ) -> xr.Dataset:
+        return dict_to_dataset(
+            values,
+            coords=self.coords,
+            dims=dims or self.dims,
+            sample_dims=list(sample_dims),
+            check_conventions=False,
         )
 
-    def _describe(self, method: str) -> dict[str, Any]:
-        resolved = self.posterior.resolved
-        losses = [repr(each.term.observation.loss) for each in resolved]
-        rates = [each.rate for each in resolved]
-        return {
-            "inference_method": method,
-            "loss_terms": [each.term.name for each in resolved]
-            if len(resolved) > 1
-            else resolved[0].term.name,
-            "loss": losses if len(resolved) > 1 else losses[0],
-            "learning_rate": rates if len(resolved) > 1 else rates[0],
-            "pymc_postbayes_version": __version__,
-            "pymc_version": pm.__version__,
-            "pytensor_version": pytensor.__version__,
+    def _draws(self, values: Mapping[str, np.ndarray], chains: int) -> xr.Dataset:
+        shaped = {
+            name: x.reshape(chains, len(x) // chains, *x.shape[1:]) for name, x in values.items()
         }
-
-    def _dataset(self, values: Mapping[str, np.ndarray], dims: dict | None = None) -> xr.Dataset:
-        return dict_to_dataset(values, coords=self.coords, dims=dims or self.dims, sample_dims=[])
-
-    def _per_row(self, resolved: ResolvedTerm, values: np.ndarray) -> xr.DataArray:
-        term = resolved.term
-        values = np.where(term.missing, np.nan, np.broadcast_to(values, term.n_rows)).reshape(
-            term.shape
-        )
-        dims = {term.name: self.dims.get(term.name, [])[: len(term.shape)]}
-        return self._dataset({term.name: values}, dims)[term.name]
-
-    def _robust_weights(self, theta: np.ndarray) -> xr.Dataset:
-        arrays = {}
-        for resolved in self.posterior.resolved:
-            term, weights = resolved.term, resolved.robust_weights(theta)
-            if weights is None:
-                continue
-            low = term.counts * (weights < _DOWNWEIGHTED) / term.counts.sum()
-            attrs = {"share_downweighted": low.sum()}
-            if resolved.judge is not None and term.event_size == 1:
-                above = resolved.judge.density.z > resolved.judge.reference.mode
-                attrs |= {"share_above": low @ above, "share_below": low @ ~above}
-            arrays[term.name] = self._per_row(resolved, weights).assign_attrs(attrs)
-        return xr.Dataset(arrays)
-
-    def _calibration(self) -> xr.Dataset:
-        posterior = self.posterior
-        arrays: dict[str, xr.DataArray] = {}
-        resolved = posterior.resolved
-        if posterior.has_pilot:
-            pilot = {
-                block.name: posterior.parameters.at(block.rv, posterior.start)
-                for block in posterior.parameters.blocks
-            }
-            arrays |= {f"pilot_{name}": array for name, array in self._dataset(pilot).items()}
-        for each in resolved:
-            counts = (
-                {}
-                if each.term.observation.counts is None
-                else {"frequency_weights": each.term.counts}
-            )
-            for setting, value in (each.bound.settings | counts).items():
-                by_row = np.size(value) == each.term.n_rows > 1
-                arrays[f"{setting}_{each.term.name}"] = (
-                    self._per_row(each, np.ravel(value)) if by_row else xr.DataArray(np.mean(value))
-                )
-        table = {
-            "loss": np.array([repr(each.term.observation.loss) for each in resolved], object),
-            "learning_rate": [each.rate for each in resolved],
-            "rate_is_calibrated": [
-                each.term.observation.learning_rate == "auto" for each in resolved
-            ],
-            "is_guarded": [each.is_guarded for each in resolved],
-        }
-        arrays |= {
-            name: xr.DataArray(
-                column, {"loss_term": [term.name for term in posterior.terms]}, "loss_term"
-            )
-            for name, column in table.items()
-        }
-        return xr.Dataset(arrays, attrs={"format_version": CALIBRATION_FORMAT})
+        return self._dataset(shaped, sample_dims=["chain", "draw"])

@@ -13,7 +13,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_postbayes.calibration.posterior import ResolvedTerm
+from pymc_postbayes.calibration.resolved import ResolvedTerm
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import rebuild, unwrap
