@@ -204,7 +204,7 @@ def simulated_model(name):
 
     truths = [pt.constant(each.truth, dtype="float64") for each in free]
     with warnings.catch_warnings(action="ignore"):  # that Numba runs a sampler in object mode
-        y = pm.draw(getattr(pm, name).dist(**at(truths), size=size), random_seed=4)
+        y = pm.draw(getattr(pm, name).dist(**at(truths), size=size), random_seed=1)
     with pm.Model() as model:
         priors = [each.prior(label) for each, label in zip(free, "ab", strict=False)]
         getattr(pm, name)("y", **at(priors), observed=y)

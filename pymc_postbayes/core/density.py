@@ -36,7 +36,9 @@ class Density:
         self._refuse_other_shapes()
         anatomy = dissect(term.expression, term.y, term.discrete)
         self.logp, self.kernel = anatomy.interior, _drop_constants(anatomy.interior, term.y)
-        self.support = self._find_support(anatomy.edges, bounds)
+        # A constraint that ties a row's components together is no interval, and counts as a kink.
+        edges = [] if term.event_size > 1 and term.kinked else anatomy.edges
+        self.support = self._find_support(edges, bounds)
         self._check_data(anatomy.atoms)
         if not term.elementwise:
             self.logp, self.kernel = simplify([self.logp])[0], simplify([self.kernel])[0]
@@ -86,15 +88,22 @@ class Density:
         """The predictor that only shifts z, if there is one."""
         if self.term.discrete or not self.term.elementwise:
             return None
-        at = {
-            each: value[:, :1] for each, value in self.term.at(self.term.parameters.probe).items()
-        }
+        # The offset leaves special values, such as a mean of zero, at which a scale is a shift.
+        probe = self.term.at(self.term.parameters.probe)
+        at = {each: value[:, :1] + 0.37 for each, value in probe.items()}
         z, shift = np.array([[-0.7], [0.3], [1.1]]), 0.9
+
+        def shifts(predictor: Predictor, origin: np.ndarray) -> bool:
+            before = self.log_q_at(origin + z, {**at, predictor: origin})
+            after = self.log_q_at(origin + z + shift, {**at, predictor: origin + shift})
+            with np.errstate(invalid="ignore"):
+                allowed = 1e-6 * np.ptp(before, axis=0) + 1e-15 * np.abs(before)
+                return bool(np.all(np.abs(after - before) <= allowed))
+
         for predictor in self.rows.predictors:
-            before = self.log_q_at(z, {**at, predictor: np.zeros((1, 1))})
-            after = self.log_q_at(z + shift, {**at, predictor: np.full((1, 1), shift)})
-            spread = np.ptp(before, axis=0)
-            if np.all(np.abs(after - before) <= 1e-6 * spread + 1e-15 * np.abs(before)):
+            if shifts(predictor, np.zeros((1, 1))) and shifts(
+                predictor, at[predictor].clip(-99, 99)
+            ):
                 return predictor
         return None
 

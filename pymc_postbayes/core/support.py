@@ -133,8 +133,8 @@ def ends(
             slope = (at(edge, step) - offset) / step
             root = np.where(np.isfinite(offset), -offset / slope, np.nan)
         shift = 1 if discrete and not closed else 0
-        lower = np.fmax(lower, np.where(slope > 0, root + shift, np.nan))
-        upper = np.fmin(upper, np.where(slope < 0, root - shift, np.nan))
+        lower = np.fmax(lower, _collapse(np.where(slope > 0, root + shift, -np.inf)))
+        upper = np.fmin(upper, _collapse(np.where(slope < 0, root - shift, np.inf)))
     return _collapse(lower), _collapse(upper)
 
 

@@ -220,8 +220,8 @@ class DataTerm:
         try:
             values = at(self._on_data(rows), theta)
         except (ValueError, IndexError, AssertionError) as error:
-            raise self._mismatch(error) from None
-        if values.shape != self.shape:
+            raise self._mismatch(error) from error
+        if values.shape != self.shape and not values.size == self.n_rows == 1:
             raise self._mismatch(f"together they broadcast to {values.shape}")
         for var in self.observation.arguments if not np.isfinite(values).all() else ():
             bad = ~np.isfinite(at(var, theta)) if var.dtype.startswith("float") else np.array(False)

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
@@ -107,7 +108,10 @@ def inline(
             return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
         if isinstance(node.op, Shape) and None not in inputs[0].type.shape:
             return [pt.constant(np.array(inputs[0].type.shape, "int64"))]
-        if isinstance(node.op, CheckAndRaise):
+        is_idle_sum = (
+            isinstance(node.op, Sum) and inputs[0].ndim == 0
+        )  # NumPy would refuse its axis
+        if is_idle_sum or isinstance(node.op, CheckAndRaise):
             return inputs[:1]
         return None
 

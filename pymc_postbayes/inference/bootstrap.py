@@ -222,22 +222,32 @@ def _check_model(posterior: Posterior) -> None:
 
 
 def _check_identified(posterior: Posterior, solver: _Solver) -> None:
-    """Refuse a variable that resampling the rows cannot move: its draws would have no spread."""
-    curvature = replace(solver.objective, log_priors=()).hessian(solver.optimum)
-    shares, axes = np.linalg.eigh(solver.factor.T @ np.nan_to_num(curvature) @ solver.factor)
-    silent = solver.factor @ axes[:, np.abs(shares) < 1e-9]
-    if silent.size:
-        fraction = (silent**2).sum(axis=1) / (solver.factor**2).sum(axis=1)
-        names = [
-            f"'{block.name}'"
-            for block in posterior.parameters.blocks
-            if fraction[block.index].max() > 0.01
-        ]
+    """Refuse a variable whose draws would have no spread, or no finite value."""
+    objective, optimum, factor = solver.objective, solver.optimum, solver.factor
+
+    def names(directions: np.ndarray) -> str:
+        share = (directions**2).sum(axis=1) / (factor**2).sum(axis=1)
+        blocks = posterior.parameters.blocks
+        return ", ".join(f"'{b.name}'" for b in blocks if share[b.index].max() > 0.1 * share.max())
+
+    curvature = replace(objective, log_priors=()).hessian(optimum)
+    shares, axes = np.linalg.eigh(factor.T @ np.nan_to_num(curvature) @ factor)
+    if (silent := factor @ axes[:, np.abs(shares) < 1e-9]).size:
         raise ValueError(
-            f"The data leave {', '.join(names)} undetermined in some direction, or at the edge of "
+            f"The data leave {names(silent)} undetermined in some direction, or at the edge of "
             "its range, where a bootstrap would give no spread. Remove what is redundant, such as "
             "a collinear column, or use pb.sample."
         )
+    # Towards a minimum at infinity, a long step downhill never starts to climb.
+    value, gradient = objective.value_and_gradient(optimum[None])
+    slope = gradient[0] @ factor
+    if slope.any() and not solver.is_kinked:
+        step = -factor @ slope / np.linalg.norm(slope)
+        if objective.value((optimum + step)[None]) < value + 1e-6:
+            raise ValueError(
+                f"The loss has no minimum at a finite value of {names(step[:, None])}, as happens "
+                "when a covariate separates binary data. Give it a proper prior, or use pb.sample."
+            )
 
 
 def _solve_all(

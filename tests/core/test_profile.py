@@ -43,3 +43,20 @@ def test_quadrature_gives_the_moments(family, law):
     y, mass = (each[:, 0] for each in profile.quadrature(49))
     y = y + profile.shift[0]
     np.testing.assert_allclose([mass @ y, mass @ (y - mass @ y) ** 2], law.stats(), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "location"),
+    [
+        (lambda mu, sigma: pm.StudentT.dist(4, mu=mu, sigma=sigma), "mu"),
+        (lambda mu, sigma: pm.Weibull.dist(mu.exp(), sigma), "sigma"),
+        (lambda mu, sigma: pm.TruncatedNormal.dist(mu, sigma, lower=0), None),
+        (lambda mu, sigma: pm.TruncatedNormal.dist(1e-7, 1e-7 * sigma, lower=0), None),
+    ],
+)
+def test_only_a_pure_shift_is_taken_for_a_location(family, location):
+    with pm.Model() as model:
+        dist = family(pm.Normal("mu"), pm.HalfNormal("sigma"))
+        pb.Potential("y", dist, observed=[1.0, 2.0], loss=pb.LogLoss())
+    found = pb.WSM().density(posterior_of(model, None).terms[0]).location
+    assert (found and found.function.blocks[0].name) == location

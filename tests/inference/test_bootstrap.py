@@ -88,3 +88,15 @@ def test_what_a_bootstrap_cannot_do_is_refused(rng):
         effects = pm.Normal("z", shape=10) * pm.HalfNormal("tau")
         pm.Normal("y", effects[np.arange(200) % 10], observed=y)
         bootstrap()
+
+
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_separated_binary_data_need_a_prior(rng, is_complete):
+    X = rng.normal(size=(100, 2))
+    X[:, 1] = X[:, 1] if is_complete else X[:, 1] > 1
+    y = (X[:, 1] > 0) | (not is_complete and rng.random(100) < 0.5)
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=X @ pm.Normal("beta", 0, 3, shape=2), observed=y)
+        assert bootstrap(10).sample_stats["converged"].all()
+        with pytest.raises(ValueError, match="no minimum at a finite value of 'beta'"):
+            bootstrap(10, prior_weight=0)
