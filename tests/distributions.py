@@ -205,6 +205,9 @@ def simulated_model(name):
     truths = [pt.constant(each.truth, dtype="float64") for each in free]
     with warnings.catch_warnings(action="ignore"):  # that Numba runs a sampler in object mode
         y = pm.draw(getattr(pm, name).dist(**at(truths), size=size), random_seed=1)
+    if name == "CAR":  # PyMC's draws of it do not follow its own log-density
+        covariance = np.linalg.inv(SCALE.truth * (2 * np.eye(200) - 0.5 * RING))
+        y = np.random.default_rng(1).multivariate_normal(np.zeros(200), covariance)
     with pm.Model() as model:
         priors = [each.prior(label) for each, label in zip(free, "ab", strict=False)]
         getattr(pm, name)("y", **at(priors), observed=y)

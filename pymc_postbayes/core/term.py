@@ -42,6 +42,8 @@ class DataTerm:
         self._filled = data
         self._whole_y = pt.tensor(dtype="float64", shape=(None,) * data.ndim)
         rows, conditions = split_checks(self._build_rows(), self._whole_y)
+        if rows.type.shape == (1,) and data.size > 1:  # a joint density, with a needless axis
+            rows = rows[0]
         self._read_data(data, rows.ndim)
         conditions = [self._on_data(condition) for condition in conditions]  # for the shape of y
         self._check_arguments(rows, conditions)
@@ -221,7 +223,7 @@ class DataTerm:
             values = at(self._on_data(rows), theta)
         except (ValueError, IndexError, AssertionError) as error:
             raise self._mismatch(error) from error
-        if values.shape != self.shape and not values.size == self.n_rows == 1:
+        if values.shape != self.shape:
             raise self._mismatch(f"together they broadcast to {values.shape}")
         for var in self.observation.arguments if not np.isfinite(values).all() else ():
             bad = ~np.isfinite(at(var, theta)) if var.dtype.startswith("float") else np.array(False)
