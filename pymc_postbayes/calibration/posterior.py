@@ -52,7 +52,7 @@ class Posterior:
     """The posterior of `rvs` in `model`, where each of `observations` has a loss and a rate.
 
     `others` are the model's remaining factors: Potentials, and observed variables left as they are.
-    `earlier` is the loss of data that are no longer at hand.
+    `earlier` is the loss of data that are not at hand.
     """
 
     model: pm.Model
