@@ -17,7 +17,7 @@ from pymc_postbayes.core.predictor import dense
 from pymc_postbayes.core.profile import default_power
 
 _MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 30, 20, 40
-_NONLINEAR_STARTS = 6
+_START_SPREADS = (1e-7, 0.5, 0.02, 0.5, 0.02, 0.5)  # in prior sds
 _FEW_ROWS = 12
 _MIXTURE_CUTOFF = 100  # robust sds
 _OUTLIER_COST = 5.5  # nats above a typical row, when starts are compared
@@ -78,9 +78,10 @@ class Pilot:
     def _start_from_many(self, theta: np.ndarray, moving: np.ndarray) -> None:
         """Try several starts, for a model that is not linear in its free variables."""
         rng, outcomes, losses = np.random.default_rng(0), [], []
-        for attempt in range(_NONLINEAR_STARTS):
+        sds = self._prior_sds()
+        for spread in _START_SPREADS:
             self.theta = theta.copy()
-            self.theta[moving] += self._jitter(rng, attempt)[moving]
+            self.theta[moving] += (rng.normal(size=len(sds)) * sds * spread)[moving]
             self._fit_bulk(moving, None)
             for _ in range(2):
                 self._fit_bulk(moving, self.theta)
@@ -130,12 +131,10 @@ class Pilot:
         losses = [*self.rest.losses, *((j.term, j.loss(self.theta, is_rough)) for j in self.judges)]
         return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
 
-    def _jitter(self, rng: np.random.Generator, attempt: int) -> np.ndarray:
-        """Return a step of about one prior sd, and on alternate attempts a small one."""
+    def _prior_sds(self) -> np.ndarray:
         hessian = replace(self.rest, losses=()).hessian(self.parameters.initial)
         curvature = np.abs(np.diag(hessian))
-        sd = np.where(curvature > 0, curvature, 1) ** -0.5
-        return rng.normal(size=len(sd)) * sd * (0.5 if attempt % 2 else 0.02 if attempt else 1e-7)
+        return np.where(curvature > 0, curvature, 1) ** -0.5
 
     def _fit_bulk(
         self, moving: np.ndarray, linearised_at: np.ndarray | None, cutoff: float | None = None

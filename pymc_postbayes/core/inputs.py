@@ -33,11 +33,15 @@ def check_observations(values: np.ndarray, name: str) -> None:
         )
 
 
-def frequencies(counts: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+def as_counts(counts: Any, name: str) -> np.ndarray | None:
+    """Copy a user's frequency weights, if there are any."""
+    return None if counts is None else as_floats(counts, f"The frequency weights of '{name}'")
+
+
+def frequencies(counts: np.ndarray | None, shape: tuple[int, ...], name: str) -> np.ndarray:
     """Return how many times each row counts, as an array of the rows' shape."""
     if counts is None:
         return np.ones(shape)
-    counts = as_floats(counts, f"The frequency weights of '{name}'")
     if counts.shape != shape:
         raise ValueError(
             f"The frequency weights of '{name}' have shape {counts.shape}, but its rows have "

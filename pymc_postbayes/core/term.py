@@ -85,11 +85,6 @@ class DataTerm:
         return self.distribution is not None and self.family == "CustomDist"
 
     @property
-    def is_normalised(self) -> bool:
-        """Whether the log-density is PyMC's own, and so known to be normalised."""
-        return not self.is_custom
-
-    @property
     def can_simulate(self) -> bool:
         """Whether values can be drawn, which a CustomDist with only a logp does not allow."""
         try:
@@ -309,9 +304,8 @@ class DataTerm:
         return None if self.missing.any() else self.observation.data.astype("float64").ravel()
 
     def _data_column(self, var: Variable) -> Column:
-        [var] = rebuild(
-            [var], {self._whole_y: self.observation.data.astype("float64")}
-        )  # its shape
+        # A column may use the shape of y, though not its values.
+        [var] = rebuild([var], {self._whole_y: self.observation.data.astype("float64")})
         graph = self._per_row(var if var.dtype == "bool" else var.astype("float64"))
         return Column.from_graph(graph, self.parameters)
 

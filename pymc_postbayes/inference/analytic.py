@@ -18,7 +18,7 @@ from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
 from pymc_postbayes.core.rows import weighted_sum
-from pymc_postbayes.inference.grid import fit_grid
+from pymc_postbayes.inference.grid import Grid, fit_grid
 from pymc_postbayes.inference.truncated import draw_truncated
 
 _MAX_SCALARS = 2
@@ -56,7 +56,7 @@ def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> n
             theta[:, inner] = _draw_gaussian(part, parameters.initial, size, rng)
             continue
         try:
-            theta[:, outer], theta[:, inner] = _draw_conditionally(part, posterior, size, rng)
+            theta[:, outer], theta[:, inner] = _draw_by_grid(part, posterior, size, rng)
         except NotAnalytic:
             draws = draw_truncated(posterior, part.blocks, size, rng)
             if draws is None:
@@ -109,49 +109,60 @@ def _noise(root: np.ndarray, normals: np.ndarray) -> np.ndarray:
     return linalg.solve_triangular(root, normals.T, lower=True, trans="T", check_finite=False).T
 
 
-def _draw_conditionally(
+def _draw_by_grid(
     part: _Part, posterior: Posterior, size: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    inner, outer = positions(part.gaussian), positions(part.scalars)
+    """Return draws of the scalars, and of the Gaussian variables given them."""
+    outer = positions(part.scalars)
     if len(outer) > _MAX_SCALARS:
         raise NotAnalytic(
             f"its log-density is not quadratic in {_names(part.scalars)}, which are more than "
             f"{_MAX_SCALARS} scalars"
         )
     start = posterior.start
-    if not len(inner):
-        guess = None
-        if len(outer) > 1 and posterior.has_pilot:  # it is near the mode, so its curvature is apt
-            guess = inverse_root(part.objective.hessian(start)[np.ix_(outer, outer)])
-        grid = fit_grid(_marginal_alone(part, start), start[outer], 2**17, True, guess)
-    else:
-        start, mean = start.copy(), _conditional(part, start)(tuple(start[outer]))[1]
-        start[inner] = start[inner] if mean is None else mean
-        conditional = _conditional(part, start)
+    if part.gaussian:
+        return _draw_conditionally(part, start, size, rng)
+    guess = None
+    if len(outer) > 1 and posterior.has_pilot:  # it is near the mode, so its curvature is apt
+        guess = inverse_root(part.objective.hessian(start)[np.ix_(outer, outer)])
+    grid = _required(fit_grid(_marginal_alone(part, start), start[outer], 2**17, True, guess), part)
+    return grid.points(grid.draw(size, rng)), np.empty((size, 0))
 
-        def log_density(points: np.ndarray) -> np.ndarray:
-            return np.array([conditional(tuple(point))[0] for point in points])
 
-        # Where both scalars enter one factor, a fine grid would take longer than NUTS.
-        is_separable = (0, 1) not in _by_scalars(part)
-        most = min(_MAX_FLOPS // len(inner) ** 3, 129**2 if is_separable else 33**2)
-        grid = fit_grid(log_density, start[outer], max(most, 129), rotate=not is_separable)
+def _draw_conditionally(
+    part: _Part, start: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    inner, outer = positions(part.gaussian), positions(part.scalars)
+    start, mean = start.copy(), _conditional(part, start)(tuple(start[outer]))[1]
+    start[inner] = start[inner] if mean is None else mean
+    conditional = _conditional(part, start)
+
+    def log_density(points: np.ndarray) -> np.ndarray:
+        return np.array([conditional(tuple(point))[0] for point in points])
+
+    # Where both scalars enter one factor, a fine grid would take longer than NUTS.
+    is_separable = (0, 1) not in _by_scalars(part)
+    most = max(min(_MAX_FLOPS // len(inner) ** 3, 129**2 if is_separable else 33**2), 129)
+    grid = _required(fit_grid(log_density, start[outer], most, rotate=not is_separable), part)
+    x, nodes = grid.draw(size, rng), grid.nodes
+
+    normals = rng.standard_normal((size, len(inner)))
+    beta, total = np.zeros_like(normals), np.zeros((size, 1))
+    corners, shares = map(np.concatenate, zip(*grid.neighbours(x), strict=True))
+    order = np.argsort(corners, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(corners[order])) + 1):
+        _, mean, root = conditional(tuple(nodes[corners[group[0]]]))
+        if root is not None:
+            draws, weights = group % size, shares[group, None]
+            beta[draws] += weights * (mean + _noise(root, normals[draws]))
+            total[draws] += weights
+    return grid.points(x), beta / total
+
+
+def _required(grid: Grid | None, part: _Part) -> Grid:
     if grid is None:
         raise NotAnalytic(f"no grid of modest size resolves the posterior of {_names(part.blocks)}")
-    x = grid.draw(size, rng)
-    beta = np.zeros((size, len(inner)))
-    if len(inner):
-        normals, nodes, total = rng.standard_normal(beta.shape), grid.nodes, np.zeros((size, 1))
-        corners, shares = map(np.concatenate, zip(*grid.neighbours(x), strict=True))
-        order = np.argsort(corners, kind="stable")
-        for group in np.split(order, np.flatnonzero(np.diff(corners[order])) + 1):
-            _, mean, root = conditional(tuple(nodes[corners[group[0]]]))
-            if root is not None:
-                draws, weights = group % size, shares[group, None]
-                beta[draws] += weights * (mean + _noise(root, normals[draws]))
-                total[draws] += weights
-        beta /= total
-    return grid.points(x), beta
+    return grid
 
 
 def _marginal_alone(part: _Part, start: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

@@ -64,9 +64,9 @@ class Loss(ABC):
 
     def density(self, term: DataTerm) -> Density | None:
         """Analyse the term's distribution, and refuse it if the loss is not valid there."""
-        density = Density(
-            term, getattr(self, "support", None), self.needs_normaliser or term.is_normalised
-        )
+        # Only PyMC's own log-densities are known to be normalised.
+        normalised = self.needs_normaliser or not term.is_custom
+        density = Density(term, getattr(self, "support", None), normalised)
         self.check(density)
         return density
 

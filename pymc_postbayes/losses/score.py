@@ -30,9 +30,8 @@ def own_slope(values: Variable, y: Variable) -> Variable:
     """Differentiate each entry of `values`, broadcast against y, in the matching entry of y."""
     if y.ndim < 2:
         return simplified_derivative(values + pt.zeros_like(y), y)
-    if (
-        values.ndim < 2 or values.type.broadcastable[1]
-    ):  # one value for a whole row, or for all rows
+    is_one_for_a_row = values.ndim < 2 or values.type.broadcastable[1]
+    if is_one_for_a_row:
         return derivative(values, y)
     axis = pt.tensor(shape=y.type.shape[1:])
     along_axis = derivative(values * axis, y) @ axis

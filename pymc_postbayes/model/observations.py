@@ -14,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_postbayes.calibration.posterior import Earlier, Posterior
-from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.core.inputs import as_counts, positive
 from pymc_postbayes.core.recipe import Observation, distribution_recipe
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import operation, unwrap
@@ -52,9 +52,7 @@ def assign(
             kept = each.learning_rate if losses[name] == each.loss else None
             each = replace(each, loss=losses[name], learning_rate=kept)
         if counts[name] is not None:
-            each = replace(
-                each, counts=as_floats(counts[name], f"The frequency weights of '{name}'")
-            )
+            each = replace(each, counts=as_counts(counts[name], name))
         assigned.append(
             replace(
                 each,

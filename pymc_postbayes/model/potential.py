@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_postbayes.core.inputs import Rate, as_floats
+from pymc_postbayes.core.inputs import Rate, as_counts, as_floats
 from pymc_postbayes.core.recipe import Observation, distribution_recipe, loss_recipe
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.losses.base import Loss
@@ -93,9 +93,7 @@ def Potential(
         dims = (dims,) if isinstance(dims, str) else tuple(dims)
         _declare_dims(dims, data, full_name, model)
     rate = None if learning_rate is None else check_rate(learning_rate, full_name)
-    counts = frequency_weights
-    if counts is not None:
-        counts = as_floats(counts, f"The frequency weights of '{full_name}'")
+    counts = as_counts(frequency_weights, full_name)
     observation = Observation(full_name, recipe, arguments, data, None, dims, loss, rate, counts)
 
     declared = filter(None, (read_marker(potential) for potential in root.potentials))
