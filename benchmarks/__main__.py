@@ -4,19 +4,28 @@ import argparse
 import logging
 import os
 import platform
+from importlib import import_module
 from pathlib import Path
 
 import pymc as pm
 
-from benchmarks import accuracy, real_data, speed
+PARTS = [
+    "posterior_speed",
+    "posterior_accuracy",
+    "real_data",
+    "bootstrap",
+    "mmd",
+    "gp",
+    "kalman",
+    "changepoint",
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument(
-    "parts", nargs="*", metavar="part", help="speed, real or accuracy; by default all"
-)
+parser.add_argument("parts", nargs="*", metavar="part", help=f"of {PARTS}; by default all")
+parser.add_argument("--only", choices=["speed", "accuracy"], help="run one kind of table")
 parser.add_argument("--sets", type=int, default=200, help="simulated data sets for each row")
+parser.add_argument("--data", type=Path, help="the folder of public data sets; see the docs")
 options = parser.parse_args()
-parts = {"speed": speed.run, "real": real_data.run, "accuracy": lambda: accuracy.run(options.sets)}
 
 logging.getLogger("pymc").setLevel(logging.ERROR)
 cpuinfo = Path("/proc/cpuinfo")
@@ -30,5 +39,8 @@ print(
     f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}, "
     f"PyMC {pm.__version__}"
 )
-for part in options.parts or parts:
-    parts[part]()
+for part in options.parts or PARTS:
+    module = import_module(f"benchmarks.{part}")
+    for kind in [options.only] if options.only else ["speed", "accuracy"]:
+        if tables := getattr(module, kind, None):
+            tables(options)

@@ -3,8 +3,12 @@
 A loss (`WSM`, `MMD`, `DensityPower`, `KSD`, `LogLoss`) takes the place of a model's likelihood.
 `sample` and `sample_bootstrap` apply one to an ordinary model, and `compare` and `plot_compare` set
 the results beside those of ``pm.sample``. `Potential` and `generalise` put a loss into a model for
-any PyMC sampler, and `standard` takes it out again.
+any PyMC sampler, and `standard` takes it out again. `gp`, `kalman` and `changepoint` hold the
+robust Gaussian processes, filters and changepoint detectors.
 """
+
+from importlib import import_module
+from types import ModuleType
 
 from pymc_postbayes import datasets, weights
 from pymc_postbayes.diagnostics.compare import compare, plot_compare
@@ -36,3 +40,10 @@ __all__ = [
     "standard",
     "weights",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the closed-form families on first use, so that only their users wait for them."""
+    if name in ("changepoint", "gp", "kalman"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -147,11 +147,11 @@ def span(values):
     return low if low == high else f"{low}–{high}"
 
 
-def run(n_sets):
+def accuracy(options):
     header("Data", "90% intervals cover", "Error ÷ the standard fit's", "Mean of σ̂ ÷ σ")
     with ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), quieten) as pool:
         for case, (title, *_) in enumerate(CASES):
-            scores = list(pool.map(partial(score, case), range(n_sets), chunksize=5))
+            scores = list(pool.map(partial(score, case), range(options.sets), chunksize=5))
             coverage, ratios, bias = [], [], ""
             for name in scores[0]:
                 covered, ours, theirs = np.moveaxis(

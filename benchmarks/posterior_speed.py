@@ -1,13 +1,6 @@
 """Whole calls, each beside what a user would run instead."""
 
-import multiprocessing
-import os
-import resource
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import pymc as pm
@@ -15,7 +8,8 @@ import pytensor.tensor as pt
 from scipy import special
 
 import pymc_postbayes as pb
-from benchmarks.common import design, header, random_intercepts, regression, row
+from benchmarks.common import design, random_intercepts, regression
+from benchmarks.timing import race
 
 nuts = partial(pm.sample, chains=4, random_seed=1, quiet=True)
 sample = partial(pb.sample, loss=pb.WSM(), random_seed=1, quiet=True)
@@ -105,32 +99,5 @@ CASES = [
 ]
 
 
-def measure(build, side):
-    """Return the first call's time, the median of three more, and the peak memory in GB."""
-    call, times = build()[side], []
-    for _ in range(4):
-        began = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - began)
-    return (
-        times[0],
-        np.median(times[1:]),
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    )
-
-
-def in_new_process(build, side):
-    with tempfile.TemporaryDirectory() as cache:
-        empty_cache = patch.dict(os.environ, PYTENSOR_FLAGS=f"base_compiledir={cache}")
-        with empty_cache, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(measure, build, side).result()
-
-
-def run():
-    header(
-        "Fit", "Cold, s", "Warm, s", "Peak, GB", "Peer", "Cold, s", "Warm, s", "Peer ÷ ours, warm"
-    )
-    for title, peer, build in CASES:
-        ours, theirs = (in_new_process(build, side) for side in (0, 1))
-        ratio = f"{theirs[1] / ours[1]:.3g}"
-        row(title, *(f"{x:.2f}" for x in ours), peer, *(f"{x:.2f}" for x in theirs[:2]), ratio)
+def speed(options):
+    race(CASES)
