@@ -1,0 +1,38 @@
+"""Independent draws as the DataTree that ArviZ reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz import dict_to_dataset
+
+from pymc_postbayes.version import __version__
+
+
+def as_datatree(
+    draws: Mapping[str, np.ndarray],
+    *,
+    chains: int = 4,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+) -> xr.DataTree:
+    """Return a tree whose `posterior` group holds the draws, split into chains of equal length.
+
+    Each array's first axis runs over chains × draws, and `dims` names its other axes.
+    """
+    shaped = {
+        name: values.reshape(chains, len(values) // chains, *values.shape[1:])
+        for name, values in draws.items()
+    }
+    posterior = dict_to_dataset(
+        shaped,
+        coords=coords,
+        dims={name: list(names) for name, names in (dims or {}).items()},
+        sample_dims=["chain", "draw"],
+        attrs={"inference_method": "analytic", "pymc_postbayes_version": __version__}
+        | dict(attrs or {}),
+        check_conventions=False,
+    )
+    return xr.DataTree.from_dict({"posterior": posterior})
