@@ -38,7 +38,8 @@ def plot_band(
     band = f"{_BAND_PROBABILITY:.0%} interval"
     ax.fill_between(x, mean - reach, mean + reach, color=line.get_color(), alpha=0.25, label=band)
     if points is not None:
-        _plot_points(ax, *map(np.asarray, points), np.concatenate([mean - reach, mean + reach]))
+        at, y, weight = map(np.asarray, points)
+        _plot_points(ax, at, y, weight, np.concatenate([mean - reach, mean + reach]))
     ax.legend(frameon=False)
     return ax
 
