@@ -39,14 +39,15 @@ def plot_band(
     ax.fill_between(x, mean - reach, mean + reach, color=line.get_color(), alpha=0.25, label=band)
     if points is not None:
         at, y, weight = map(np.asarray, points)
-        _plot_points(ax, at, y, weight, np.concatenate([mean - reach, mean + reach]))
+        plot_points(ax, at, y, weight, np.concatenate([mean - reach, mean + reach]))
     ax.legend(frameon=False)
     return ax
 
 
-def _plot_points(
+def plot_points(
     ax: "Axes", x: np.ndarray, y: np.ndarray, weight: np.ndarray, band: np.ndarray
 ) -> None:
+    """Shade points by weight. The vertical scale spans the trusted ones and the band."""
     from matplotlib.colors import LinearSegmentedColormap
 
     trusted = np.concatenate([band, y[weight >= _REJECTED]])
