@@ -1,0 +1,117 @@
+"""Rows that are suspect together. Leaving one out cannot judge them: they vouch for each other."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.spatial import KDTree
+
+from pymc_postbayes.gp.training import Problem, State
+from pymc_postbayes.gp.weighting import robust_sd
+
+_NEIGHBOURS = 11
+_LEAST_JUMP = 4.0  # of a run, in predictive standard deviations
+
+
+def nearest(points: np.ndarray, size: int, among: np.ndarray | None = None) -> np.ndarray:
+    """Return the positions of each point's nearest rows, of which it may itself be one."""
+    rows = np.arange(len(points)) if among is None else np.flatnonzero(among)
+    ranks = range(1, min(size, len(rows)) + 1)
+    return rows[KDTree(points[rows]).query(points, list(ranks), eps=points.shape[1] // 6)[1]]
+
+
+def lone_outliers(points: np.ndarray, problem: Problem, aside: np.ndarray) -> np.ndarray:
+    """Mark rows far from their neighbours' median, for both the local and the usual spread."""
+    around = problem.y[nearest(points, _NEIGHBOURS, ~aside)]
+    medians = np.median(around, axis=1)
+    spreads = robust_sd(around - medians[:, None], axis=1)
+    usual = np.median(spreads) if problem.informative.all() else 1.0
+    return np.abs(problem.y - medians) > 3 * np.maximum(spreads, usual)
+
+
+def longest_run(n: int) -> int:
+    """Return the size above which rows that are shifted together are a feature of the function."""
+    return min(max(12, int(0.15 * n)), n // 3)
+
+
+def orderings(points: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+    """Return orders in which a run is contiguous: by cluster in (x, y), and along each input."""
+    clustered = leaves_list(linkage(np.column_stack([points, y]), "single"))
+    return [clustered, *(np.argsort(points, axis=0).T if points.shape[1] <= 3 else [])]
+
+
+def best_run(state: State, orders: list[np.ndarray]) -> tuple[float, np.ndarray]:
+    """Find the stretch of rows whose common shift would gain the most evidence, and that gain."""
+    n = len(state.alpha)
+    starts = np.arange(n)[:, None]
+    ends = np.minimum(starts + np.arange(3, longest_run(n) + 1), n)
+    best, run = 0.0, np.zeros(n, bool)
+    for order in orders if ends.size else []:
+        pull = np.r_[0, state.alpha[order].cumsum()]
+        boxes = np.zeros((n + 1, n + 1))
+        state.factor.inverse.take(order, 0).take(order, 1).cumsum(1, out=boxes[1:, 1:])
+        boxes.cumsum(0, out=boxes)
+        corners = boxes.diagonal()
+        stiffness = corners[ends] + corners[starts] - 2 * boxes[starts, ends]
+        gains = _shift_gain(state, pull[ends] - pull[starts], stiffness) * (ends - starts >= 3)
+        start, length = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[start, length] > best:
+            best = gains[start, length]
+            run = np.isin(np.arange(n), order[start : ends[start, length]])
+    return best, run
+
+
+def run_gain(state: State, run: np.ndarray) -> float:
+    """Return the evidence that a common shift of these rows would gain."""
+    return float(_shift_gain(state, state.alpha @ run, state.factor.solve(1.0 * run) @ run))
+
+
+def _shift_gain(state: State, pull: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
+    shift = pull / np.maximum(stiffness, 1e-4 * state.scale)
+    left = np.maximum(1 - shift * pull / state.misfit, 1e-9)  # the share of the misfit that remains
+    jumps = shift**2 > _LEAST_JUMP**2 * np.median(state.predictions[1]) * left
+    return -state.rows.trust.sum() / 2 * np.log(left) * jumps
+
+
+def rejected_groups(points: np.ndarray, state: State) -> Iterator[np.ndarray]:
+    """Yield sets of neighbouring rejected rows that are too large to have met by chance."""
+    n, side = len(points), np.sign(state.residuals) * state.rows.rejected
+    share = max(np.mean(side > 0), np.mean(side < 0))
+    if share == 0:
+        return
+    near = nearest(points, _NEIGHBOURS)
+    rows = np.broadcast_to(np.arange(n)[:, None], near.shape)
+    lengths = np.linalg.norm(points[rows] - points[near], axis=-1) + 1e-12
+    # The spanning tree bridges the gaps that uneven spacing leaves between nearest neighbours.
+    tree = minimum_spanning_tree(_graph(lengths.ravel(), rows.ravel(), near.ravel(), n)).tocoo()
+    i, j = np.r_[rows[:, :4].ravel(), tree.row], np.r_[near[:, :4].ravel(), tree.col]
+    linked = side[i] * side[j] > 0
+    labels = connected_components(_graph(np.ones(linked.sum()), i[linked], j[linked], n), False)[1]
+    by_chance = 1.5 * np.log(n) / -np.log(min(share, 0.5))
+    for label in np.flatnonzero(np.bincount(labels) >= max(4, by_chance)):
+        yield labels == label
+
+
+def is_run(group: np.ndarray, residuals: np.ndarray, points: np.ndarray) -> bool:
+    """Tell a run of outliers from a peak, whose flanks lead up to it, and from a change of level.
+
+    A group that reaches the end of an input's range jumps only once, so it must be shorter. If
+    that input has two values, the group is a category.
+    """
+    sizes, inside = np.abs(residuals[group]), points[group]
+    low, high = points.min(0), points.max(0)
+    at_end = (inside.min(0) == low) != (inside.max(0) == high)
+    binary = ((points == low) | (points == high)).all(0)
+    fills = (points == inside[0]).sum(0) < 1.5 * group.sum()
+    if (binary & at_end & fills).any():
+        return False
+    limit = longest_run(len(group))
+    if points.shape[1] == 1 and at_end.all():
+        limit //= 2
+    return group.sum() <= limit and np.quantile(sizes, 0.1) > 0.5 * np.quantile(sizes, 0.9)
+
+
+def _graph(values: np.ndarray, i: np.ndarray, j: np.ndarray, n: int) -> coo_array:
+    return coo_array((values, (i.astype(np.int32), j.astype(np.int32))), (n, n))
