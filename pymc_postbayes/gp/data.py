@@ -125,6 +125,12 @@ class Data:
     def observed(self) -> np.ndarray:
         return ~np.isnan(self.y)
 
+    def label(self, weights: np.ndarray) -> np.ndarray | pd.Series:
+        """Spread the observed rows' weights over all the rows, under the user's index."""
+        values = np.full(len(self.y), np.nan)
+        values[self.observed] = weights
+        return values if self.index is None else pd.Series(values, self.index, name="weight")
+
 
 def locate_and_scale(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's median and spread. That of a constant column is infinite: it is ignored.

@@ -1,9 +1,9 @@
 """The exact GP with a noise variance for each row: A = K + diag(R)."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, lapack, solve_triangular
+from scipy.linalg import blas, lapack, solve_triangular
 
 from pymc_postbayes.gp.kernels import Block, Kernel
 
@@ -12,10 +12,12 @@ class Dense:
     """Factorises A for one set of inputs, at any hyperparameters."""
 
     def __init__(self, kernel: Kernel, X: np.ndarray) -> None:
-        self.block_at = kernel.between(X)
+        block_at = kernel.between(X)
+        # New weights are tried at the θ just used.
+        self.block_at = lru_cache(1)(lambda theta: block_at(np.array(theta)))
 
     def factor(self, theta: np.ndarray, noise: np.ndarray) -> "DenseFactor":
-        return DenseFactor(self.block_at(theta), noise)
+        return DenseFactor(self.block_at(tuple(theta)), noise)
 
 
 class DenseFactor:
@@ -27,18 +29,20 @@ class DenseFactor:
         self.complexity = np.log(self.root.diagonal()).sum()  # ½ log |A|
 
     @cached_property
+    def _inverse_root(self) -> np.ndarray:
+        return lapack.dtrtri(self.root, lower=True)[0]
+
     def inverse(self) -> np.ndarray:
-        lower, _ = lapack.dpotri(self.root, lower=True)
-        full = lower.T + lower
-        np.fill_diagonal(full, lower.diagonal())
-        return np.ascontiguousarray(full)
+        return self._inverse_root.T @ self._inverse_root
 
     def solve(self, v: np.ndarray) -> np.ndarray:
-        return cho_solve((self.root, True), v, check_finite=False)
+        if v.ndim == 1:
+            return blas.dtrsv(self.root, blas.dtrsv(self.root, v, lower=True), lower=True, trans=1)
+        return lapack.dpotrs(self.root, v, lower=True)[0]
 
     def leave_one_out(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and variance of each row's latent value, given the other rows."""
-        precision = self.inverse.diagonal()
+        precision = np.einsum("ij,ij->j", self._inverse_root, self._inverse_root)
         return z - self.solve(z) / precision, np.maximum(1 / precision - self.noise, 0)
 
     def push(self, alpha: np.ndarray) -> np.ndarray:
@@ -46,16 +50,18 @@ class DenseFactor:
 
     def evidence_gradient(self, alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Differentiate ½ yᵀA⁻¹y + complexity, where α = A⁻¹y."""
-        G = np.outer(-alpha, alpha)
-        G += self.inverse
+        # The gradient by K is ½ (A⁻¹ − ααᵀ). K is symmetric, so one triangle can stand for both.
+        lower = lapack.dlauum(self._inverse_root, lower=True)[0]
+        G = blas.dsyr(-1.0, alpha, a=lower, lower=True, overwrite_a=True).T
         by_noise = G.diagonal() / 2
-        return self.block.pull(G) / 2, by_noise
+        np.fill_diagonal(G, by_noise)
+        return self.block.pull(G), by_noise
 
     def loo_gradient(
         self, z: np.ndarray, by_mean: np.ndarray, by_variance: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Carry a gradient back through `leave_one_out`, to θ, the noise and z."""
-        B, alpha = self.inverse, self.solve(z)
+        B, alpha = self.inverse(), self.solve(z)
         precision = B.diagonal()
         t = B @ (by_mean / precision)
         by_precision = (by_mean * alpha - by_variance) / precision**2
@@ -92,4 +98,7 @@ class DensePosterior:
 def _root(K: np.ndarray, noise: np.ndarray) -> np.ndarray:
     A = K.copy()
     np.fill_diagonal(A, K.diagonal() + noise)
-    return cholesky(A.T, lower=True, overwrite_a=True, check_finite=False)
+    root, failed = lapack.dpotrf(A.T, lower=True, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError("The covariance matrix is not positive definite.")
+    return root

@@ -89,16 +89,12 @@ class Estimator:
         posterior = DensePosterior(*known) if Z is None else SparsePosterior(*known, Z, None)
         mean, variance = latent_moments(kernel, theta, posterior, X[seen:])
         mean, variance = np.hstack([state.predictions, [mean, variance + state.noise]])
-        return centred(mean, variance, state.limit(), state.noise)
+        limits = np.r_[state.limits(), np.full(len(rows) - seen, state.limit())]
+        return centred(mean, variance, limits, state.noise)
 
     def _calibrated(self, state: State) -> np.ndarray:
-        """Widen both variances alike, so that intervals cover rows that the fit has not seen.
-
-        (n + p) / (n − p) is Akaike's allowance for having fitted p hyperparameters to these rows.
-        """
+        """Widen both variances alike, which leaves the mean where it is."""
         theta = state.theta.copy()
         if not self.weighting and self.free[:2].all():
-            share = min(self.free.sum() / state.rows.trust.sum(), 0.5)
-            factor = widening(state.errors, state.limit()) ** 2 * (1 + share) / (1 - share)
-            theta[:2] += np.log(factor)
+            theta[:2] += np.log(widening(state.errors, state.limit(), self.free.sum()))
         return theta

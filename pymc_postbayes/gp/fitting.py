@@ -91,7 +91,7 @@ def fit(
     array([1.])
     """
     data = Data.read(X, y)
-    setup = _set_up(data, kernel, mean_func, is_robust=weight is not None)
+    setup = set_up(data, kernel, mean_func, is_robust=weight is not None)
     weighting = fixed_weighting(weight, outlier_share, setup)
     objective = choose_objective(objective, weight, is_sparse=inducing is not None)
     estimator = Estimator(setup, weighting, objective, *_free_and_held(setup, sigma, fixed))
@@ -105,7 +105,7 @@ def fit(
     )
 
 
-def _set_up(data: Data, kernel: Any, mean_func: Any, is_robust: bool) -> Setup:
+def set_up(data: Data, kernel: Any, mean_func: Any, is_robust: bool) -> Setup:
     X, y = data.X[data.observed], data.y[data.observed]
     if isinstance(mean_func, Real):
         mean_func = pm.gp.mean.Constant(float(mean_func))

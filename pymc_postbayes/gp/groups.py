@@ -1,6 +1,7 @@
 """Rows that are suspect together. Leaving one out cannot judge them: they vouch for each other."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import leaves_list, linkage
@@ -12,7 +13,15 @@ from pymc_postbayes.gp.training import Problem, State
 from pymc_postbayes.gp.weighting import robust_sd
 
 _NEIGHBOURS = 11
+_SHORTEST_RUN = 3
+_RUN_EVIDENCE = 8.0  # in nats: about what the best of all stretches gains by chance
 _LEAST_JUMP = 4.0  # of a run, in predictive standard deviations
+
+
+class Run(NamedTuple):
+    gain: float  # the evidence for shifting it
+    rows: np.ndarray
+    beside: np.ndarray  # rejected neighbours that fit once it is shifted
 
 
 def nearest(points: np.ndarray, size: int, among: np.ndarray | None = None) -> np.ndarray:
@@ -24,11 +33,14 @@ def nearest(points: np.ndarray, size: int, among: np.ndarray | None = None) -> n
 
 def lone_outliers(points: np.ndarray, problem: Problem, aside: np.ndarray) -> np.ndarray:
     """Mark rows far from their neighbours' median, for both the local and the usual spread."""
-    around = problem.y[nearest(points, _NEIGHBOURS, ~aside)]
-    medians = np.median(around, axis=1)
-    spreads = robust_sd(around - medians[:, None], axis=1)
-    usual = np.median(spreads) if problem.informative.all() else 1.0
-    return np.abs(problem.y - medians) > 3 * np.maximum(spreads, usual)
+    lone = np.zeros(len(points), bool)
+    for _ in range(3):  # outliers that are gone no longer shield their neighbours
+        around = problem.y[nearest(points, _NEIGHBOURS, ~(aside | lone))]
+        medians = np.median(around, axis=1)
+        spreads = robust_sd(around - medians[:, None], axis=1)
+        usual = np.median(spreads) if problem.informative.all() else 1.0
+        lone = np.abs(problem.y - medians) > 3 * np.maximum(spreads, usual)
+    return lone
 
 
 def longest_run(n: int) -> int:
@@ -42,30 +54,59 @@ def orderings(points: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
     return [clustered, *(np.argsort(points, axis=0).T if points.shape[1] <= 3 else [])]
 
 
-def best_run(state: State, orders: list[np.ndarray]) -> tuple[float, np.ndarray]:
-    """Find the stretch of rows whose common shift would gain the most evidence, and that gain."""
-    n = len(state.alpha)
+def runs(state: State, orders: list[np.ndarray], points: np.ndarray) -> Iterator[Run]:
+    """Yield the stretch of each order whose common shift gains most evidence, if it is a run."""
+    n, inverse = len(state.alpha), state.factor.inverse()
     starts = np.arange(n)[:, None]
-    ends = np.minimum(starts + np.arange(3, longest_run(n) + 1), n)
-    best, run = 0.0, np.zeros(n, bool)
+    ends = np.minimum(starts + np.arange(_SHORTEST_RUN, longest_run(n) + 1), n)
     for order in orders if ends.size else []:
         pull = np.r_[0, state.alpha[order].cumsum()]
         boxes = np.zeros((n + 1, n + 1))
-        state.factor.inverse.take(order, 0).take(order, 1).cumsum(1, out=boxes[1:, 1:])
+        inverse.take(order, 0).take(order, 1).cumsum(1, out=boxes[1:, 1:])
         boxes.cumsum(0, out=boxes)
         corners = boxes.diagonal()
         stiffness = corners[ends] + corners[starts] - 2 * boxes[starts, ends]
-        gains = _shift_gain(state, pull[ends] - pull[starts], stiffness) * (ends - starts >= 3)
+        gains = _shift_gain(state, pull[ends] - pull[starts], stiffness)
         start, length = np.unravel_index(gains.argmax(), gains.shape)
-        if gains[start, length] > best:
-            best = gains[start, length]
-            run = np.isin(np.arange(n), order[start : ends[start, length]])
-    return best, run
+        if gains[start, length] < _RUN_EVIDENCE:
+            continue
+        stretch = order[start : ends[start, length]]
+        rows, beside = _outline(state, inverse, stretch[~state.rows.rejected[stretch]], points)
+        if rows.any():
+            yield Run(gains[start, length], rows, beside)
 
 
-def run_gain(state: State, run: np.ndarray) -> float:
-    """Return the evidence that a common shift of these rows would gain."""
-    return float(_shift_gain(state, state.alpha @ run, state.factor.solve(1.0 * run) @ run))
+def _outline(
+    state: State, inverse: np.ndarray, stretch: np.ndarray, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a stretch's shifted rows if they form a run, and the good rows rejected beside it."""
+    residuals = np.zeros(len(points))  # from a fit without the whole stretch
+    block = inverse[np.ix_(stretch, stretch)]
+    residuals[stretch] = np.linalg.solve(block, state.alpha[stretch])
+    shift = np.average(residuals, weights=residuals**2)
+    core = residuals / shift > 0.25
+    if core.sum() < _SHORTEST_RUN or not is_run(core, residuals, points):
+        return core & False, core & False
+    near = core[nearest(points, _NEIGHBOURS)].any(axis=1) & state.rows.rejected
+    share = (state.problem.y - state.factor.leave_one_out(state.rows.y - residuals)[0]) / shift
+    return core | (near & (np.abs(share - 1) < 0.5)), near & (np.abs(share) < 0.5)
+
+
+def is_shifted(state: State, run: np.ndarray) -> bool:
+    """Say whether a common shift of these rows would gain evidence."""
+    stiffness = state.factor.solve(1.0 * run) @ run
+    return bool(_shift_gain(state, state.alpha @ run, stiffness) > _RUN_EVIDENCE)
+
+
+def confirmed_runs(state: State, points: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the runs that a fit without them finds far off throughout, less their good rows."""
+    sizes, is_out = np.abs(state.residuals), np.abs(state.errors) > state.limit()
+    for group in rejected_groups(points, np.sign(state.residuals) * is_out):
+        is_out[group] = group.sum() <= longest_run(len(points))  # if not, it is part of a plateau
+    for run in state.problem.runs:
+        is_far = sizes > np.median(sizes[run]) / 2
+        if is_out[run].mean() > 0.5 and is_far[run].mean() >= 0.85:
+            yield run & (is_far | is_out)
 
 
 def _shift_gain(state: State, pull: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
@@ -75,9 +116,12 @@ def _shift_gain(state: State, pull: np.ndarray, stiffness: np.ndarray) -> np.nda
     return -state.rows.trust.sum() / 2 * np.log(left) * jumps
 
 
-def rejected_groups(points: np.ndarray, state: State) -> Iterator[np.ndarray]:
-    """Yield sets of neighbouring rejected rows that are too large to have met by chance."""
-    n, side = len(points), np.sign(state.residuals) * state.rows.rejected
+def rejected_groups(points: np.ndarray, side: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield sets of neighbouring rejected rows that are too large to have met by chance.
+
+    `side` is the sign of a rejected row's residual, and 0 for any other row.
+    """
+    n = len(points)
     share = max(np.mean(side > 0), np.mean(side < 0))
     if share == 0:
         return

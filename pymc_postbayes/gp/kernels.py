@@ -23,6 +23,7 @@ NAMED = {
 }
 # The lengthscales that a search starts from, as shares of the spread of the inputs.
 SHRINKAGES = 2.5 ** -np.arange(8.0)
+_STRIP_ENTRIES = 2**15
 
 
 class Block(NamedTuple):
@@ -67,7 +68,7 @@ class NamedKernel:
     """η² k(r), with a lengthscale for each column. Derivatives cost one product with K in all."""
 
     given = None
-    copies = 10
+    copies = 6
 
     def __init__(self, name: str, X: np.ndarray, y_scale: float) -> None:
         self.name, self.y_scale = name, y_scale
@@ -78,10 +79,7 @@ class NamedKernel:
         def block(theta: np.ndarray) -> Block:
             a = self.metric(X, theta)
             b = a if Z is None else self.metric(Z, theta)
-            squares = _squared_distances(a, b)
-            if Z is None:
-                np.fill_diagonal(squares, 0)
-            K, slope = _profile(self.name)(squares, np.exp(theta[0]))
+            K, slope = _covariances(self.name, np.exp(theta[0]), a, b)
 
             # ∂K/∂log l_d = slope ∘ (a_d − b_d)², and the square expands into three products.
             def pull(G: np.ndarray) -> np.ndarray:
@@ -124,24 +122,40 @@ class NamedKernel:
         return values["eta"] ** 2 * NAMED[self.name](len(self.spread), ls=values["ls"])
 
 
-@cache
-def _profile(name: str) -> Program:
-    """Return a kernel and −2 × its derivative, as functions of r² and of the variance."""
-    squares, variance = pt.dscalar(), pt.dscalar()
-    value = variance * NAMED[name](1, ls=1.0).full_from_distance(squares, squared=True)
-    slope = value if name == "expquad" else -2 * pt.grad(value, squares)
-    return Program.from_graph([squares, variance], [value, slope])
-
-
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _covariances(
+    name: str, variance: float, a: np.ndarray, b: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return K and −2 ∂K/∂r². Strips stay in the cache, and a symmetric K is computed by half."""
     left = np.column_stack([a, (a * a).sum(1), np.ones(len(a))])
     right = np.column_stack([-2 * b, np.ones(len(b)), (b * b).sum(1)])
-    squares = left @ right.T
-    return np.maximum(squares, 0, out=squares)
+    profile = _profile(name)
+    matrices = [np.empty((len(a), len(b))) for _ in profile.outputs]
+    height = max(_STRIP_ENTRIES // len(b), 4)
+    for start in range(0, len(a), height):
+        rows = slice(start, start + height)
+        columns = slice(0, rows.stop if a is b else None)
+        squares = left[rows] @ right[columns].T
+        np.abs(squares, out=squares)  # rounding can leave a tiny distance below zero
+        if a is b:
+            np.fill_diagonal(squares[:, start:], 0)
+        for matrix, strip in zip(matrices, profile(squares, variance), strict=True):
+            matrix[rows, columns] = strip
+            if a is b:
+                matrix[:start, rows] = strip[:, :start].T
+    return matrices[0], matrices[-1]
+
+
+@cache
+def _profile(name: str) -> Program:
+    """Return a kernel and −2 × its derivative, unless they are equal, in r² and the variance."""
+    squares, variance = pt.dscalar(), pt.dscalar()
+    value = variance * NAMED[name](1, ls=1.0).full_from_distance(squares, squared=True)
+    outputs = [value] if name == "expquad" else [value, -2 * pt.grad(value, squares)]
+    return Program.from_graph([squares, variance], outputs)
 
 
 def _weigh_squares(W: np.ndarray, a: np.ndarray, b: np.ndarray, v: np.ndarray) -> np.ndarray:
     """Return Σ_j W_ij v_j (a_id − b_jd)², for every i and d."""
     sums = W @ (v[:, None] * np.column_stack([np.ones(len(b)), b, b * b]))
-    zeroth, first, second = np.split(sums, [1, 1 + b.shape[1]], axis=1)
-    return a * a * zeroth - 2 * a * first + second
+    middle = 1 + b.shape[1]
+    return a * a * sums[:, :1] - 2 * a * sums[:, 1:middle] + sums[:, middle:]

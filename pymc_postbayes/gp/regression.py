@@ -96,10 +96,7 @@ class RegressionFit(Fit):
         self._theta, self._noise = theta[1:], np.exp(theta[0])
         sigma = float(setup.scale * np.sqrt(self._noise))
         self.hyperparameters = {"sigma": sigma, **setup.kernel.describe(self._theta)}
-        self.weights = np.full(len(setup.data.y), np.nan)
-        self.weights[setup.data.observed] = weighting.weights(setup.y)
-        if setup.data.index is not None:
-            self.weights = pd.Series(self.weights, setup.data.index, name="weight")
+        self.weights = setup.data.label(weighting.weights(setup.y))
 
         prior = setup.kernel, self._theta, setup.X
         z, noise = self._observations(weighting, setup.y)

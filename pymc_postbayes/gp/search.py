@@ -1,7 +1,7 @@
 """Where a fit starts, and which second attempts it makes when rows are suspect as a group."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +11,7 @@ from pymc_postbayes.gp.kernels import Kernel
 from pymc_postbayes.gp.training import Problem, State, climb
 from pymc_postbayes.gp.weighting import Rows, robust_sd
 
-_RUN_EVIDENCE = 8.0  # in nats: about what the best of all stretches gains by chance
-_OUTLIER_PRICE = 15.0  # in nats, above the log score of a perfect prediction
+_OUTLIER_PRICE = 8.0  # in nats, above the log score of a perfect prediction
 _MOST_RUNS = 8
 
 
@@ -28,37 +27,27 @@ class Search:
         return self.kernel.metric(self.X, next(self.kernel.starts()))
 
     def with_rows(self, rows: Rows) -> State:
-        """Fit under weights that stay as they are."""
+        """Fit from the best start under these rows."""
         return climb(_best(self._starts(rows)))
 
     def from_scratch(self) -> State:
         """Fit without the lone outliers, then try without runs and with peaks."""
-        y, nothing = self.problem.y, np.zeros(len(self.X), bool)
-        orders = groups.orderings(self.points, y)
-        start, run = self._start_and_run(nothing, orders)
-        rows, fitted = start.rows, climb(start)
-        del start
-        if run.any() and self._strains(fitted, rows, run):
-            aside = nothing
-            for _ in range(_MOST_RUNS):
-                aside = aside | run
-                start, run = self._start_and_run(aside, orders)
-                if not (run & ~aside).any():
-                    break
-            fitted = min(fitted, climb(start, aside=aside), key=self._price)
-        return self.with_peaks(fitted)
+        lone = groups.lone_outliers(self.points, self.problem, np.zeros(len(self.X), bool))
+        fitted = self.with_rows(Rows.without(self.problem.y, lone))
+        return self.with_peaks(self._without_runs(fitted))
 
     def with_peaks(self, fitted: State) -> State:
         """Try whether a rougher function explains the rejected groups that are not runs."""
-        features = [group for group, is_run in self._groups(fitted) if not is_run]
+        features = self._groups(fitted)[1]
         if not features:
             return fitted
         kept = np.any(features, axis=0)
         rows = Rows.without(self.problem.y, fitted.rows.rejected & ~kept)
-        return min(fitted, climb(_best(self._starts(rows)), kept=kept), key=self._price)
+        start = _best(replace(self, problem=fitted.problem)._starts(rows))
+        return self._better(fitted, climb(start, kept=kept))
 
     def _starts(self, rows: Rows) -> Iterator[State]:
-        """Evaluate the user's values, then ever shorter lengthscales until they are clearly worse."""
+        """Evaluate the user's values, then shorter and shorter lengthscales until they fail."""
         problem, kernel, trusted = self.problem, self.kernel, ~rows.rejected
         y, points = rows.y[trusted], self.points[trusted]
         roughness = robust_sd(y - y[groups.nearest(points, 2)[:, -1]]) / 2
@@ -79,43 +68,71 @@ class Search:
                     return
                 lowest = min(lowest, state.cost)
 
-    def _start_and_run(
-        self, aside: np.ndarray, orders: list[np.ndarray]
-    ) -> tuple[State, np.ndarray]:
-        """Return the best start, and the run whose shift beats it at any start, if one does."""
-        lone = groups.lone_outliers(self.points, self.problem, aside)
-        rows = Rows.without(self.problem.y, aside | lone)
-        candidates = []
+    def _without_runs(self, fitted: State) -> State:
+        """Try whether the function bends, or rejects good rows, only to pass through runs."""
+        runs, y = self._find_runs(fitted), self.problem.y
+        if not runs:
+            return fitted
+        search = replace(self, problem=replace(self.problem, runs=runs))
+        aside = search.problem.in_runs
+        trial = search.with_rows(
+            Rows.without(y, aside | groups.lone_outliers(self.points, self.problem, aside))
+        )
+        confirmed = replace(self.problem, runs=list(groups.confirmed_runs(trial, self.points)))
+        if not confirmed.runs:
+            return fitted
+        if (confirmed.in_runs != aside).any():
+            trial = climb(confirmed.at(trial.theta, trial.rows) or trial)
+        return self._better(fitted, trial)
 
-        def scanned() -> Iterator[State]:
-            for state in self._starts(rows):
-                gain, run = groups.best_run(state, orders)
-                candidates.append((state.cost - gain, run))
-                yield state
+    def _find_runs(self, fitted: State) -> list[np.ndarray]:
+        """Return the runs that show against a smooth function, and strain the fitted one too."""
+        y, absent = self.problem.y, fitted.rows.rejected
+        orders = groups.orderings(self.points, y)
+        runs: list[np.ndarray] = []
+        while len(runs) < _MOST_RUNS:
+            starts = self._starts(Rows.without(y, absent))
+            found = [run for start in starts for run in groups.runs(start, orders, self.points)]
+            if not found:
+                break
+            # A fit hides the strain by rejecting the rows on either side of the jump.
+            hidden = np.any([run.rows | run.beside for run in found], axis=0)
+            hidden &= ~np.any(runs, axis=0)
+            state = self.problem.at(fitted.theta, Rows.without(y, absent & ~hidden)) or fitted
+            straining = [run for run in found if groups.is_shifted(state, run.rows)]
+            if not straining:
+                break
+            run = max(straining, key=lambda run: run.gain)
+            runs.append(run.rows)
+            absent = (absent & ~run.beside) | run.rows
+        return runs
 
-        start = _best(scanned())
-        cost, run = min(candidates, key=lambda candidate: candidate[0])
-        return start, run & (cost < start.cost - _RUN_EVIDENCE)
+    def _groups(self, state: State) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return the rejected groups that are runs, and those that are not."""
+        points = self.kernel.metric(self.X, state.theta[1:])
+        runs, others = list(state.problem.runs), []
+        side = np.sign(state.residuals) * (state.rows.rejected & ~state.problem.in_runs)
+        for group in groups.rejected_groups(points, side):
+            (runs if groups.is_run(group, state.residuals, points) else others).append(group)
+        return runs, others
 
-    def _strains(self, fitted: State, rows: Rows, run: np.ndarray) -> bool:
-        """Say whether the fitted kernel, too, would gain from shifting the run."""
-        state = self.problem.at(fitted.theta, rows)
-        return state is None or groups.run_gain(state, run) > _RUN_EVIDENCE / 2
+    def _better(self, fitted: State, trial: State) -> State:
+        perfect = np.log(np.median(fitted.predictions[1])) / 2
+        return min(fitted, trial, key=lambda state: self._price(state, perfect))
 
-    def _groups(self, state: State) -> list[tuple[np.ndarray, bool]]:
-        points, residuals = self.kernel.metric(self.X, state.theta[1:]), state.residuals
-        found = groups.rejected_groups(points, state)
-        return [(group, groups.is_run(group, residuals, points)) for group in found]
+    def _price(self, state: State, perfect: float) -> float:
+        """Return the leave-one-out log loss, in which a rejected row costs a fixed price.
 
-    def _price(self, state: State) -> float:
-        """Return the leave-one-out log loss, with one price for an outlier or for a whole run."""
-        variance = state.predictions[1]
-        usual = np.log(np.median(variance)) / 2
-        losses = np.minimum((np.log(variance) + state.errors**2) / 2, usual + _OUTLIER_PRICE)
-        for group, is_run in self._groups(state):
-            if is_run:
-                scatter = max(state.residuals[group].var(), state.noise)
-                losses[group] = (np.log(scatter) + 1) / 2 + _OUTLIER_PRICE / group.sum()
+        A whole run costs that price once. A row of any other group costs double: it is more likely
+        a feature of the function.
+        """
+        runs, others = self._groups(state)
+        ceiling = perfect + _OUTLIER_PRICE * (1 + np.sum(others, axis=0))
+        losses = np.minimum((np.log(state.predictions[1]) + state.errors**2) / 2, ceiling)
+        for run in runs:
+            # Its rows are either shifted together or stuck at one value.
+            scatter = min(state.residuals[run].var(), self.problem.y[run].var())
+            losses[run] = (np.log(max(scatter, state.noise)) + 1) / 2 + _OUTLIER_PRICE / run.sum()
         return losses.sum()
 
 

@@ -3,6 +3,7 @@
 θ is log σ² followed by the kernel's θ, and the response is in units of its scale.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +36,11 @@ class Problem:
     free: np.ndarray  # which entries of θ are fitted
     objective: Objective
     adaptive: bool  # whether the weights follow the fit
+    runs: Sequence[np.ndarray] = ()  # groups of rows that are rejected however well they fit
+
+    @cached_property
+    def in_runs(self) -> np.ndarray:
+        return np.any([np.zeros(len(self.y), bool), *self.runs], axis=0)
 
     @cached_property
     def informative(self) -> np.ndarray:
@@ -57,7 +63,7 @@ class State:
     cost: float
 
     def __init__(self, problem: Problem, theta: np.ndarray, rows: Rows, factor: Any) -> None:
-        self.problem, self.rows, self.factor = problem, rows, factor
+        self.problem, self.rows, self.factor, self.factorised_at = problem, rows, factor, theta
         self.alpha = factor.solve(rows.y)
         self.floor = rows.trust.sum() * _LEAST_NOISE / np.exp(theta[0])
         self.misfit = rows.y @ self.alpha + self.floor
@@ -91,8 +97,13 @@ class State:
         least = 4 * max(resolution, np.sqrt(_LEAST_NOISE / self.noise))
         return max(cutoff(self.errors[self.problem.informative], strict), least)
 
+    def limits(self, strict: bool = False) -> np.ndarray:
+        limit = self.limit(strict)
+        beyond_it = np.clip(np.abs(self.errors) / 8, 1e-9, limit)
+        return np.where(self.problem.in_runs, beyond_it, limit)
+
     def weighting(self, strict: bool = False) -> Weighting:
-        return centred(*self.predictions, self.limit(strict), self.noise)
+        return centred(*self.predictions, self.limits(strict), self.noise)
 
     def curvature(self) -> np.ndarray:
         """Return the average information, ½ (∂A α)ᵀ A⁻¹ (∂A α), which costs only O(n²)."""
@@ -144,28 +155,26 @@ class LooScore(State):
         return np.r_[by_noise @ self.factor.noise + direct, by_kernel]
 
 
-def centred(mean: np.ndarray, variance: np.ndarray, limit: float, noise: float) -> Weighting:
+def centred(mean: np.ndarray, variance: np.ndarray, limit: np.ndarray, noise: float) -> Weighting:
     """Return the default weight, for observations predicted to have these moments."""
     return Weighting(mean, limit * np.sqrt(variance), variance / noise, FLAT_TOP)
 
 
-def climb(state: State, aside: np.ndarray | None = None, kept: np.ndarray | None = None) -> State:
+def climb(state: State, kept: np.ndarray | None = None) -> State:
     """Alternate between recentring the weights and one trust-region step, until both settle.
 
-    For the first steps, rows that are set `aside` have no weight and `kept` ones have all of it.
+    For the first steps, `kept` rows have full weight.
     """
     problem, stepper = state.problem, _Stepper(state)
     for step in range(_MOST_STEPS):
         change = 0.0
         if problem.adaptive:
             rows = state.weighting(strict=step < _STRICT_STEPS and kept is None).rows(problem.y)
-            if step < _HELD_STEPS and aside is not None:
-                rows = rows.drop(aside)
             if step < _HELD_STEPS and kept is not None:
                 rows = Rows(*np.where(kept, Rows.without(problem.y, ~kept), rows))
             change = _change(state.rows, rows)
             if change > 0.5:
-                state = problem.at(state.theta, rows) or state
+                state = problem.at(state.factorised_at, rows) or state
             if change > 2:
                 stepper.forget()
         better = stepper.step(state)

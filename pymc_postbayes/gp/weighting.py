@@ -9,6 +9,7 @@ from scipy.special import ndtri
 FLAT_TOP = 4  # the default's k: the weight is 0.996 at half the threshold, and 0.004 at twice it
 _CUTOFF = 2 * ndtri(0.975)  # the default's threshold, in predictive standard deviations
 _MOST_EXCESS = 1e10  # a row this far out has no influence, and more would cost precision
+_HEAVY = 1.8  # the ratio of a variance to the one that the median implies, which is 1 if Gaussian
 _SET_ASIDE = 1e12
 _MAD_TO_SD = 1 / ndtri(0.75)
 
@@ -24,11 +25,8 @@ class Rows(NamedTuple):
     @classmethod
     def without(cls, y: np.ndarray, aside: np.ndarray) -> "Rows":
         """Take the rows at face value, but for those that are set aside."""
-        return cls(y, np.zeros(len(y)), np.ones(len(y)), np.ones(len(y))).drop(aside)
-
-    def drop(self, aside: np.ndarray) -> "Rows":
-        absent = (0.0, 0.0, _SET_ASIDE, 0.0)
-        return Rows(*(np.where(aside, *pair) for pair in zip(absent, self, strict=True)))
+        inflation = np.where(aside, _SET_ASIDE, 1.0)
+        return cls(np.where(aside, 0.0, y), np.zeros(len(y)), inflation, 1.0 - aside)
 
     @property
     def rejected(self) -> np.ndarray:
@@ -81,33 +79,40 @@ def cutoff(errors: np.ndarray, strict: bool) -> float:
     It is twice the 95% quantile of the errors below it, so heavy tails raise it. It stops short of
     a pile of errors that outnumbers those just inside, since a tail would thin out.
     """
-    sizes, core = np.sort(np.abs(errors)), float(robust_sd(errors))
+    sizes = np.sort(np.abs(errors))
+    core = float(robust_sd(sizes[sizes <= _CUTOFF * robust_sd(sizes)]))
     few_rows = 1 + 8 / len(sizes)  # a spread that is estimated from few errors may be far too low
     if strict:
         return 3 * core * few_rows
     sd = core
     while sd < 2 * core:
         inner, inside, outer = np.searchsorted(sizes, _CUTOFF * sd * np.array([0.5, 1, 2]), "right")
-        wider = _covering_sd(sizes[:inside], 0.95)
+        wider = max(_covering_sd(sizes[:inside], 0.95), np.sqrt(np.mean(sizes[:inside] ** 2)))
         if wider < 1.001 * sd or outer - inside > inside - inner:
             break
         sd = wider
     return _CUTOFF * min(sd, 2 * core) * few_rows
 
 
-def widening(errors: np.ndarray, limit: float) -> float:
-    """Return the factor on the predictive sd at which 95% intervals cover the clean rows.
+def widening(errors: np.ndarray, limit: float, fitted: int) -> float:
+    """Return the factor on the predictive variance at which 95% intervals cover new clean rows.
 
-    Rows beyond the limit count as clean for as long as they thin out like a tail.
+    Errors beyond the limit count as clean for as long as they thin out like a tail. The last term
+    is Takeuchi's allowance for having `fitted` hyperparameters to these same rows.
     """
     sizes = np.sort(np.abs(errors))
     ends = np.searchsorted(sizes, limit * 2.0 ** np.arange(-1, 4), "right")
-    shells = np.diff(ends)
-    tail = np.cumprod((shells[1:] > 0) & (shells[1:] <= shells[:-1] / 2)).sum()
-    quantile = _covering_sd(sizes[: ends[1 + tail]], 0.96, at_least_rms=False)
-    return max(1.0, quantile, _covering_sd(sizes[: ends[1]], 0.96))
+    inside, shells = sizes[: ends[1]] + 1e-9, np.diff(ends)
+    square = np.mean(inside**2)
+    is_heavy = square > _HEAVY * robust_sd(inside) ** 2
+    thins = (shells[1:] > 0) & (shells[1:] <= shells[:-1] * (1.5 if is_heavy else 0.5))
+    clean = sizes[: ends[1 + np.cumprod(thins).sum()]]
+    excess = max(np.mean(inside**4) / square**2 - 1, 2) / 2
+    optimism = min(fitted * excess / len(inside), 0.5)
+    return max(1, square, _covering_sd(clean, 0.96) ** 2) * (1 + optimism) / (1 - optimism)
 
 
-def _covering_sd(sizes: np.ndarray, share: float, at_least_rms: bool = True) -> float:
-    by_quantile = np.quantile(sizes, share) / ndtri((1 + share) / 2)
-    return float(max(by_quantile, at_least_rms * np.sqrt(np.mean(sizes**2))))
+def _covering_sd(sizes: np.ndarray, share: float) -> float:
+    """Return the sd of the Gaussian whose central interval holds this share of the sorted sizes."""
+    quantile = np.interp(share * (len(sizes) - 1), np.arange(len(sizes)), sizes)
+    return float(quantile / ndtri((1 + share) / 2))
