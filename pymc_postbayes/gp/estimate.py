@@ -60,7 +60,7 @@ class Estimator:
         search = self._search(Sparse(kernel, X[many], Z), many)
         rows = weighting.rows(y[many])
         start = search.problem.at(theta, rows)
-        state = climb(start) if start else search.with_rows(rows)
+        state = search.with_detail(climb(start)) if start else search.with_rows(rows)
         if self.weighting:
             return state.theta, self.weighting, Z
         state = search.with_peaks(state)

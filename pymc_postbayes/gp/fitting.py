@@ -201,6 +201,7 @@ def _free_and_held(
             f"{list(dict.fromkeys(kernel.names))}. To hold the noise, pass its value as `sigma`."
         )
     free = np.array([sigma is None, *(wanted.isdisjoint(each) for each in spellings)])
+    free[1:] &= ~kernel.idle
     free[1] = not any(name.rpartition(".")[2] == "eta" for name in wanted)
     noise = 0.0 if sigma is None else 2 * np.log(positive(sigma, "sigma") / setup.scale)
     return free, np.r_[noise, np.zeros(len(kernel.names)) if kernel.given is None else kernel.given]

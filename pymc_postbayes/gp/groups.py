@@ -8,6 +8,7 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from scipy.spatial import KDTree
+from scipy.spatial.distance import pdist
 
 from pymc_postbayes.gp.training import Problem, State
 from pymc_postbayes.gp.weighting import robust_sd
@@ -43,6 +44,17 @@ def lone_outliers(points: np.ndarray, problem: Problem, aside: np.ndarray) -> np
     return lone
 
 
+def structured_columns(X: np.ndarray, state: State) -> Iterator[tuple[int, float]]:
+    """Yield the inputs along which neighbours' errors are correlated, with that correlation."""
+    # Shuffling first keeps the order of the rows out of the order of equal inputs.
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(~state.rows.rejected))
+    errors = np.clip(state.errors[rows], -2, 2)
+    for column, order in enumerate(np.argsort(X[rows], axis=0, kind="stable").T):
+        correlation = errors[order[1:]] @ errors[order[:-1]] / (errors @ errors + 1e-9)
+        if correlation > 3.3 / np.sqrt(len(rows)):
+            yield column, correlation
+
+
 def longest_run(n: int) -> int:
     """Return the size above which rows that are shifted together are a feature of the function."""
     return min(max(12, int(0.15 * n)), n // 3)
@@ -50,7 +62,7 @@ def longest_run(n: int) -> int:
 
 def orderings(points: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
     """Return orders in which a run is contiguous: by cluster in (x, y), and along each input."""
-    clustered = leaves_list(linkage(np.column_stack([points, y]), "single"))
+    clustered = leaves_list(linkage(pdist(np.column_stack([points, y])), "single"))
     return [clustered, *(np.argsort(points, axis=0).T if points.shape[1] <= 3 else [])]
 
 
@@ -105,8 +117,16 @@ def confirmed_runs(state: State, points: np.ndarray) -> Iterator[np.ndarray]:
         is_out[group] = group.sum() <= longest_run(len(points))  # if not, it is part of a plateau
     for run in state.problem.runs:
         is_far = sizes > np.median(sizes[run]) / 2
-        if is_out[run].mean() > 0.5 and is_far[run].mean() >= 0.85:
+        is_off = is_out[run].mean() > 0.5 and is_far[run].mean() >= 0.85
+        if is_off and stands_clear(run, state, points):
             yield run & (is_far | is_out)
+
+
+def stands_clear(group: np.ndarray, state: State, points: np.ndarray) -> bool:
+    """Say whether rows are off by more than the function varies there, unlike the tip of a peak."""
+    around = KDTree(points[~group]).query(points[group], min(_NEIGHBOURS, np.sum(~group)))[1]
+    variation = state.predictions[0][~group][np.unique(around)].std()
+    return bool(np.median(np.abs(state.residuals[group])) > variation)
 
 
 def _shift_gain(state: State, pull: np.ndarray, stiffness: np.ndarray) -> np.ndarray:

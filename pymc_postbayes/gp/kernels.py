@@ -39,6 +39,7 @@ type BlockAt = Callable[[np.ndarray], Block]
 
 class Kernel(Protocol):
     names: list[str]  # the hyperparameter to which each entry of θ belongs
+    idle: np.ndarray  # the entries of θ that the data cannot inform
     given: np.ndarray | None  # the θ that the user wrote, if any
     copies: int  # about how many arrays of K's size a fit holds at once
 
@@ -50,6 +51,9 @@ class Kernel(Protocol):
 
     def starts(self) -> Iterator[np.ndarray]:
         """Yield values of θ with a variance near 1, from the smoothest to the roughest."""
+
+    def roughened(self, theta: np.ndarray, column: int) -> Iterator[np.ndarray]:
+        """Yield values like θ, but with ever shorter lengthscales for one input."""
 
     def metric(self, X: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Rescale X so that distance says which rows are neighbours."""
@@ -67,13 +71,14 @@ class Kernel(Protocol):
 class NamedKernel:
     """η² k(r), with a lengthscale for each column. Derivatives cost one product with K in all."""
 
-    given = None
+    given: np.ndarray | None = None
     copies = 6
 
     def __init__(self, name: str, X: np.ndarray, y_scale: float) -> None:
         self.name, self.y_scale = name, y_scale
         self.centre, self.spread = locate_and_scale(X)
         self.names = ["eta", *["ls"] * X.shape[1]]
+        self.idle = np.r_[False, np.isinf(self.spread)]
 
     def between(self, X: np.ndarray, Z: np.ndarray | None = None) -> BlockAt:
         def block(theta: np.ndarray) -> Block:
@@ -104,6 +109,11 @@ class NamedKernel:
         varying = max(np.isfinite(self.spread).sum(), 1)
         for share in SHRINKAGES:
             yield np.r_[0.0, np.full(len(self.spread), np.log(np.sqrt(varying) * share))]
+
+    def roughened(self, theta: np.ndarray, column: int) -> Iterator[np.ndarray]:
+        is_column = np.arange(len(theta)) == 1 + column
+        for share in SHRINKAGES[np.log(SHRINKAGES) < theta[1 + column] - 0.5][:5]:
+            yield np.where(is_column, np.log(share), np.r_[0, theta[1:] - max(theta[0], 0) / 2])
 
     def metric(self, X: np.ndarray, theta: np.ndarray) -> np.ndarray:
         return (X - self.centre) / (self.spread * np.exp(theta[1:]))

@@ -1,7 +1,7 @@
 """The robust conjugate GP inside a PyMC model, with priors on its hyperparameters."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -172,7 +172,7 @@ class RCGP(pm.gp.gp.Base):
         if {"X", "y", "sigma"} <= given.keys():
             data = Data.read(_values(given["X"], "X"), _values(given["y"], "y"))
             if judged and _same(data, judged.data):
-                judged = _Judged(**vars(judged) | {"sigma": _noise_sd(given["sigma"])})
+                judged = replace(judged, sigma=_noise_sd(given["sigma"]))
             else:
                 judged = whole._judge(given["X"], given["y"], given["sigma"], "auto", None)
         judged = judged or whole._conditioned()
@@ -180,8 +180,8 @@ class RCGP(pm.gp.gp.Base):
             raise ValueError("sigma differs by row, so the noise at new inputs is unknown.")
         kernel = self.cov_func + WhiteNoise(judged.sigma) if pred_noise else self.cov_func
         Xnew = Xnew if isinstance(Xnew, Variable) else judged.data.columns.read(Xnew, "Xnew")
-        data = {"X": judged.X, "y": judged.z, "sigma": pt.sqrt(judged.noise), "gp": whole}
-        return pm.gp.Marginal(mean_func=self.mean_func, cov_func=kernel), Xnew, data
+        pseudo = {"X": judged.X, "y": judged.z, "sigma": pt.sqrt(judged.noise), "gp": whole}
+        return pm.gp.Marginal(mean_func=self.mean_func, cov_func=kernel), Xnew, pseudo
 
     def _judge(
         self, X: Any, y: Any, sigma: Any, weight: fitting.Weight, outlier_share: float | None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from pymc_postbayes.gp.training import Problem, State, climb
 from pymc_postbayes.gp.weighting import Rows, robust_sd
 
 _OUTLIER_PRICE = 8.0  # in nats, above the log score of a perfect prediction
+_CATCH_UP = 10.0  # in nats: how far behind a new start may be, and still be worth a climb
 _MOST_RUNS = 8
 
 
@@ -24,11 +26,27 @@ class Search:
 
     @cached_property
     def points(self) -> np.ndarray:
-        return self.kernel.metric(self.X, next(self.kernel.starts()))
+        """The inputs that vary, on a common scale."""
+        points = self.kernel.metric(self.X, next(self.kernel.starts()))
+        return points[:, points.any(axis=0)] if points.any() else points[:, :1]
 
     def with_rows(self, rows: Rows) -> State:
         """Fit from the best start under these rows."""
-        return climb(_best(self._starts(rows)))
+        return self.with_detail(climb(_best(self._starts(rows))))
+
+    def with_detail(self, fitted: State) -> State:
+        """Try a short lengthscale for an input whose fine structure was taken for noise."""
+        problem = fitted.problem
+        for column, correlation in list(groups.structured_columns(self.X, fitted)):
+            noise = fitted.theta[0] + np.log(1 - correlation)
+            thetas = (
+                np.r_[noise, each] for each in self.kernel.roughened(fitted.theta[1:], column)
+            )
+            states = (problem.at(np.where(problem.free, x, self.held), fitted.rows) for x in thetas)
+            start = min(filter(None, states), key=lambda state: state.cost, default=None)
+            if start and start.cost < fitted.cost + _CATCH_UP:
+                fitted = self._better(fitted, climb(start))
+        return fitted
 
     def from_scratch(self) -> State:
         """Fit without the lone outliers, then try without runs and with peaks."""
@@ -43,7 +61,8 @@ class Search:
             return fitted
         kept = np.any(features, axis=0)
         rows = Rows.without(self.problem.y, fitted.rows.rejected & ~kept)
-        start = _best(replace(self, problem=fitted.problem)._starts(rows))
+        starts = replace(self, problem=fitted.problem)._starts(rows)
+        start = _best(chain(starts, filter(None, [fitted.problem.at(fitted.theta, rows)])))
         return self._better(fitted, climb(start, kept=kept))
 
     def _starts(self, rows: Rows) -> Iterator[State]:
@@ -53,7 +72,7 @@ class Search:
         roughness = robust_sd(y - y[groups.nearest(points, 2)[:, -1]]) / 2
         noise = np.log(np.clip(roughness**2, 1e-3, 1))
         # In many dimensions, the optimiser finds the few short lengthscales from a smooth start.
-        patience = 0.1 * len(y) * (self.X.shape[1] <= 2)
+        patience = 0.1 * len(y) * (self.points.shape[1] <= 2)
 
         def at(theta: np.ndarray) -> State | None:
             return problem.at(np.where(problem.free, np.r_[noise, theta], self.held), rows)
@@ -110,10 +129,11 @@ class Search:
     def _groups(self, state: State) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Return the rejected groups that are runs, and those that are not."""
         points = self.kernel.metric(self.X, state.theta[1:])
-        runs, others = list(state.problem.runs), []
+        runs, others = list(state.problem.runs), list[np.ndarray]()
         side = np.sign(state.residuals) * (state.rows.rejected & ~state.problem.in_runs)
         for group in groups.rejected_groups(points, side):
-            (runs if groups.is_run(group, state.residuals, points) else others).append(group)
+            is_run = groups.is_run(group, state.residuals, points)
+            (runs if is_run and groups.stands_clear(group, state, points) else others).append(group)
         return runs, others
 
     def _better(self, fitted: State, trial: State) -> State:

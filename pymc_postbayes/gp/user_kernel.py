@@ -61,9 +61,10 @@ class UserKernel:
         self.slots, self.etas = _name_slots(self.shapes)
         self.names = ["eta", *(self.etas if len(terms) > 1 else [])]
         self.names += [slot.name for slot in self.slots for _ in range(slot.value.size)]
+        self.idle = np.zeros(len(self.names), bool)
         values = {slot.name: slot.value for slot in self.slots}
         self.levels = np.array([self._mean_variance(shape) for shape in self.shapes])
-        self.given = self.encode(values | dict(zip(self.etas, np.sqrt(sizes), strict=True)))
+        self.given: Any = self.encode(values | dict(zip(self.etas, np.sqrt(sizes), strict=True)))
 
     def between(self, X: np.ndarray, Z: np.ndarray | None = None) -> BlockAt:
         return self._block(lambda k: k(X - self.origin, None if Z is None else Z - self.origin))
@@ -96,6 +97,9 @@ class UserKernel:
                 relative = typical[slot.name] - max(typical.values())
                 theta[np.equal(self.names, slot.name)] = np.log(share * span) + relative
             yield theta
+
+    def roughened(self, theta: np.ndarray, column: int) -> Iterator[np.ndarray]:
+        return self.starts()
 
     def metric(self, X: np.ndarray, theta: np.ndarray) -> np.ndarray:
         return (X - self.centre) / (self.spread * np.sqrt(X.shape[1]))

@@ -75,8 +75,14 @@ def test_the_posterior_is_as_if_the_outliers_were_deleted(size):
 @pytest.mark.parametrize("objective", ["evidence", "loo"])
 def test_find_map_recovers_the_noise(objective):
     model, _ = build(pb.gp.RCGP, *contaminated(), objective=objective)
-    best = pm.find_MAP({"sigma": 0.2, "ls": 0.5}, model=model, progressbar=False)
-    assert best["sigma"] == pytest.approx(0.05, rel=0.25)
+    best = pm.find_MAP(
+        initvals={"sigma": 0.2, "ls": 0.5},
+        model=model,
+        progressbar=False,
+        return_inferencedata=True,
+        jitter=False,
+    )
+    assert best.posterior["sigma"].item() == pytest.approx(0.05, rel=0.25)
 
 
 def test_the_terms_of_a_sum_add_up():

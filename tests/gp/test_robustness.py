@@ -91,6 +91,12 @@ def test_a_change_of_level_is_kept(seed):
     assert_allclose(pb.gp.fit(x, y).predict([-1, 0, 1.2, 1.5])[0], [0, 0, 2, 2], atol=0.1)
 
 
+def test_fine_structure_on_a_strong_trend_is_not_taken_for_noise(rng):
+    x, other = rng.uniform(-1.7, 1.7, (2, 80))
+    fit = pb.gp.fit(np.c_[x, other], trend(x) + 3 * other + rng.normal(0, 0.05, 80))
+    assert fit.hyperparameters["sigma"] == pytest.approx(0.05, rel=0.3)
+
+
 def test_a_rare_category_is_kept(rng):
     x, is_rare = rng.uniform(-1.7, 1.7, 200), np.arange(200) < 12
     y = trend(x) + 30 * is_rare + rng.normal(0, 0.05, 200)
