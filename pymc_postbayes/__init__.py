@@ -12,7 +12,7 @@ from types import ModuleType
 
 from pymc_postbayes import datasets, weights
 from pymc_postbayes.diagnostics.compare import compare, plot_compare
-from pymc_postbayes.inference.bootstrap import sample_bootstrap
+from pymc_postbayes.inference.bootstrap.sample import sample_bootstrap
 from pymc_postbayes.inference.sample import sample
 from pymc_postbayes.losses.density_power import DensityPower
 from pymc_postbayes.losses.ksd import KSD

@@ -29,6 +29,12 @@ def regression(X, y, unit=1.0, offset=0.0):
     return model
 
 
+def mean_model(x):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), 1, observed=x)
+    return model
+
+
 def draws(fit, name):
     values = fit.posterior[name].values
     return values.reshape(-1, *values.shape[2:])

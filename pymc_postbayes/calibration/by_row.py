@@ -134,7 +134,11 @@ class RowCalibration:
         stiffness = self._rate * self._curvature
         with np.errstate(divide="ignore"):
             noise = np.minimum(stiffness**-0.5, 1e150)
-        radius = _GUARD_POSTERIOR_SDS * np.sqrt(judge.variance) + _GUARD_NOISE_SDS * noise
+        # The rows of a group may all err together.
+        together = 1 if term.groups is None else term.n_rows / len(np.unique(term.groups))
+        radius = (
+            _GUARD_POSTERIOR_SDS * np.sqrt(together * judge.variance) + _GUARD_NOISE_SDS * noise
+        )
         distance = pt.abs(position - term.column(columns, self._fitted[0]))
         excess = pt.maximum(distance - term.column(columns, radius), 0)
         return term.column(columns, stiffness * judge.keep / 2) * excess**2

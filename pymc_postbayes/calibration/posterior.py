@@ -85,8 +85,13 @@ class Posterior:
         ]
 
     @cached_property
+    def penalties(self) -> list[ThetaFunction]:
+        """The log priors of the variables at their constrained values, and the other factors."""
+        return self.parameters.log_priors(self.others)
+
+    @cached_property
     def log_priors(self) -> list[ThetaFunction]:
-        return self.parameters.log_priors(self.others, jacobian=True)
+        return self.parameters.with_jacobians(self.penalties)
 
     @cached_property
     def hierarchy(self) -> Hierarchy:
@@ -102,19 +107,8 @@ class Posterior:
         losses = [(each.term, rows) for each in self.resolved for rows in each.pieces]
         penalties = [penalty for each in self.resolved for penalty in each.penalties]
         return Objective(
-            losses, [*self.log_priors, *map(self._log_factor, penalties)], self._earlier
+            losses, [*self.log_priors, *map(self.log_factor, penalties)], self._earlier
         )
-
-    def bootstrap_objective(self, prior_weight: float) -> Objective:
-        """Return the objective of a bootstrap draw, which has no Jacobians."""
-        losses = [(each.term, rows) for each in self.resolved for rows in each.resampled]
-        factors = [self._log_factor(each.guard) for each in self.resolved if each.guard is not None]
-        if prior_weight:
-            priors = self.parameters.log_priors(self.others, jacobian=False)
-            factors += [
-                ThetaFunction(self.parameters, np.float64(prior_weight) * f.graph) for f in priors
-            ]
-        return Objective(losses, factors)
 
     def earlier_graph(self) -> Variable:
         """Return the loss of the earlier data as a graph of the model's variables."""
@@ -123,7 +117,7 @@ class Posterior:
         offset = theta[loss.index] - loss.centre
         return offset @ (loss.slope + loss.precision @ offset / 2)
 
-    def _log_factor(self, penalty: Variable) -> ThetaFunction:
+    def log_factor(self, penalty: Variable) -> ThetaFunction:
         return ThetaFunction(self.parameters, -self.parameters.in_values(penalty))
 
     @cached_property

@@ -32,6 +32,8 @@ class ResolvedTerm:
     top_up: Variable | None = None
     guard: Variable | None = None
     is_guarded: bool = False
+    unguarded: Sequence[Rows] = ()
+    """If `resampled` and the `guard` keep θ near one minimum, the same loss without them."""
 
     @property
     def term(self) -> DataTerm:

@@ -62,6 +62,7 @@ class SandwichCalibration:
             rate,
             pieces=[self._clamped(rate)],
             resampled=[self._clamped(self.rate)],
+            unguarded=self.pieces(),
             top_up=self._top_up(),
             guard=guard,
             is_guarded=guard is not None,
@@ -90,6 +91,10 @@ class SandwichCalibration:
         variance = centred.T @ (counts[:, None] * centred)
         shares = np.minimum(shares, 1)
         freedom = n_rows - shares.sum()
+        if self.term.groups is not None:
+            sums = np.zeros((self.term.groups.max() + 1, len(shares)))
+            np.add.at(sums, self.term.groups, counts[:, None] * centred)
+            variance = sums.T @ sums
         typical = shares @ np.diag(variance) / max(shares.sum(), 1e-300)
         if not (freedom > 0.5 and 0 < typical < np.inf):
             raise ValueError(

@@ -59,12 +59,13 @@ def own_loss_start(bound: Bound, theta: np.ndarray, hierarchy: Hierarchy) -> np.
     fixed = positions([*hierarchy.latent, *hierarchy.scales])
     for slot, predictor in term.predictors.items() if term.elementwise else ():
         design = regressors(term, term.parameters.probe, hierarchy.latent, 0)
-        keep = np.abs(standardised_residuals(design, term.values, term.counts)) < _CUTOFF
-        scale = np.var(term.values[keep]) or 1.0
-        squares = Bound(term, (term.y - slot) ** 2).rows(1e6 / scale)
-        objective = Objective([(term, squares)], []).weighted({term: keep * term.counts})
-        candidates.append(
-            objective.descend(theta, np.setdiff1d(predictor.index, fixed), 1e-3).theta[0]
-        )
+        residuals = standardised_residuals(design, term.values, term.counts)
+        near = np.abs(residuals) < _CUTOFF
+        squares = Bound(term, (term.y - slot) ** 2).rows(1e6 / (np.var(term.values[near]) or 1.0))
+        # Between two clusters of equal size, a trimmed fit is near neither.
+        for keep in (near, near & (residuals < np.median(residuals))):
+            objective = Objective([(term, squares)], []).weighted({term: keep * term.counts})
+            moving = np.setdiff1d(predictor.index, fixed)
+            candidates.append(objective.descend(theta, moving, 1e-3).theta[0])
     losses = Objective([(term, bound.rows())], []).value(np.array(candidates))
     return candidates[np.argmin(np.nan_to_num(losses, nan=np.inf))]

@@ -54,6 +54,18 @@ def frequencies(counts: np.ndarray | None, shape: tuple[int, ...], name: str) ->
     return counts
 
 
+def per_row(groups: np.ndarray | None, shape: tuple[int, ...], name: str) -> np.ndarray | None:
+    """Repeat the groups of the rows' leading axes along their other axes, and flatten them."""
+    if groups is None:
+        return None
+    if groups.shape != shape[: groups.ndim] or not groups.ndim:
+        raise ValueError(
+            f"The groups of '{name}' have shape {groups.shape}, but its rows have shape {shape}. "
+            "Give one label for each row."
+        )
+    return np.repeat(groups.ravel(), np.prod(shape[groups.ndim :], dtype=int))
+
+
 def positive(value: Any, what: str, alternative: str | None = None) -> Any:
     """Return a positive, finite number as a float, or the one string that may stand for it."""
     if isinstance(value, str) and value == alternative:

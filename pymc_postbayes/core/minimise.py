@@ -21,6 +21,12 @@ class Solution:
     converged: np.ndarray
     evaluations: np.ndarray
 
+    def take(self, rows: np.ndarray, other: "Solution", is_better: np.ndarray) -> None:
+        """Adopt another attempt at some problems where it is better, and count its effort."""
+        self.evaluations[rows] += other.evaluations
+        for name in ("theta", "value", "converged"):
+            getattr(self, name)[rows[is_better]] = getattr(other, name)[is_better]
+
 
 def minimise(
     evaluate: Evaluate,
@@ -29,28 +35,38 @@ def minimise(
     *,
     tolerance: float = 1e-6,
     max_evaluations: int = 500,
+    is_smooth: bool = False,
 ) -> Solution:
     """Run BFGS on each row of `start`, with one batched evaluation for each step of all of them.
 
     The search moves along the columns of `factor`, whose outer product should be near the inverse
     Hessian. It ends when a Newton step would gain under ``tolerance / 2``: for an objective in
     nats, ``sqrt(tolerance)`` posterior sds from the minimum. The line search asks only for the weak
-    Wolfe conditions, under which BFGS also converges on a loss with kinks.
+    Wolfe conditions, under which BFGS also converges on a loss with kinks. If the loss
+    `is_smooth`, a last step is trusted to shrink the error as much as all steps so far have.
     """
     n_problems, size = len(start), factor.shape[1]
     theta = start.astype(float)
     value, gradient = evaluate(theta, np.arange(n_problems))
     result = Solution(theta, np.array(value), np.zeros(n_problems, bool), np.ones(n_problems, int))
 
+    shrinkage = 1.0
     with np.errstate(all="ignore"):
         state = _Search(np.arange(n_problems), theta.copy(), value, gradient @ factor, size)
         for evaluations in range(1, max_evaluations + 1):
-            converged = (state.slope >= -tolerance) & np.isfinite(state.value)
+            if is_smooth and evaluations > 1:
+                worst = np.fmax.reduce(state.slope / state.last_slope, initial=0.01)
+                shrinkage = min(max(worst, shrinkage if evaluations > 2 else 0), 1)
+            converged = (state.slope * shrinkage >= -tolerance) & np.isfinite(state.value)
             failed = ~np.isfinite(state.slope + state.value) | (state.trials > _MAX_TRIALS)
             done = converged | failed | (evaluations == max_evaluations)
             if done.any():
                 which = state.which[done]
-                last_step = np.where(converged[done, None], state.direction[done], 0)
+                # Along a flat direction, a step that gains nothing may still be enormous.
+                is_safe = converged & (
+                    np.vecdot(state.direction, state.direction) < 1e4 * tolerance
+                )
+                last_step = np.where(is_safe[done, None], state.direction[done], 0)
                 result.theta[which] = state.theta[done] + last_step @ factor.T
                 result.value[which] = state.value[done]
                 result.converged[which] = converged[done]
@@ -79,6 +95,7 @@ class _Search:
         self.inverse = np.tile(np.eye(size), (len(which), 1, 1))
         self.direction = -gradient
         self.slope = np.vecdot(gradient, self.direction)
+        self.last_slope = np.full(len(which), -1e-300)
         self.length = np.ones(len(which))
         self.short = np.zeros(len(which))
         self.long = np.full(len(which), np.inf)
@@ -108,6 +125,7 @@ class _Search:
         self.theta[rows], self.value[rows] = trial[rows], value[rows]
         self.gradient[rows] = gradient[rows]
         self.direction[rows] = -(self.inverse[rows] @ gradient[rows, :, None])[..., 0]
+        self.last_slope = np.where(accepted & (self.trials == 0), self.slope, -1e-300)
         self.slope = np.vecdot(self.gradient, self.direction)
         self.length = np.where(accepted, 1, next_length)
         self.short[rows], self.long[rows] = 0, np.inf

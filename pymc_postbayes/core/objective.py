@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from scipy.cluster.hierarchy import DisjointSet
 
 from pymc_postbayes.core.minimise import Solution, inverse_root, minimise
@@ -28,42 +29,67 @@ class Quadratic:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """Σ_terms Σ_i w_i loss_i(θ) − prior_weight × Σ log priors + quadratics.
+    """Σ_terms Σ_i w_i loss_i(θ) − Σ prior_weight × log prior + quadratics.
 
     `weights` maps a term to an array of shape (batch, row), and defaults to the term's counts.
+    `inputs` gives some of the losses' columns a value for each problem in the batch.
     """
 
     losses: Sequence[tuple[DataTerm, Rows]]
     log_priors: Sequence[ThetaFunction]
     quadratics: Sequence[Quadratic] = ()
-    prior_weight: float = 1.0
+    prior_weight: float | Mapping[ThetaFunction, float] = 1.0
     weights: Weights = field(default_factory=dict)
+    inputs: Mapping[Variable, np.ndarray] = field(default_factory=dict)
 
     def weighted(self, weights: Weights) -> "Objective":
         return replace(self, weights={term: np.atleast_2d(w) for term, w in weights.items()})
+
+    def fused(self) -> "Objective":
+        """Return the same objective, compiled for a long job."""
+        return replace(self, losses=[(term, rows.fused()) for term, rows in self.losses])
+
+    @property
+    def weighted_priors(self) -> list[tuple[ThetaFunction, float]]:
+        weight = self.prior_weight
+        return [(f, weight[f] if isinstance(weight, Mapping) else weight) for f in self.log_priors]
 
     def value(self, theta: np.ndarray) -> np.ndarray:
         at = self._predictors(theta)
         value = self._quadratics(theta)[0]
         with np.errstate(all="ignore"):
             for _, rows, weights in self._weighted_losses():
-                value += weighted_sum(rows.values(at), weights)
-            for prior in self.log_priors:
-                value -= self.prior_weight * prior.value(theta)
+                value = value + weighted_sum(rows.values(at), weights)
+            for prior, weight in self.weighted_priors:
+                value -= weight * prior.value(theta)
         return value
 
     def value_and_gradient(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Evaluate each problem at its own θ, or all of them at one."""
         value, gradient = self._quadratics(theta)
         with np.errstate(all="ignore"):
+            for prior, weight in self.weighted_priors:
+                logp, slope = prior.value_and_pullback(theta, np.ones(1))
+                value -= weight * logp
+                gradient[:, prior.index] -= weight * slope
             data_value, slopes = self._data_terms(self._predictors(theta))
-            value += data_value
+            value = value + data_value
+            gradient = np.repeat(gradient, len(value) // len(gradient), axis=0)
             for predictor, slope in slopes.items():
                 gradient[:, predictor.index] += predictor.pullback(theta, slope)
-            for prior in self.log_priors:
-                logp, slope = prior.value_and_pullback(theta, np.ones(1))
-                value -= self.prior_weight * logp
-                gradient[:, prior.index] -= self.prior_weight * slope
         return value, gradient
+
+    def evaluate(self, theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the value and gradient of the problems `which`, in rising order."""
+
+        def select(arrays: Mapping[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+            return {key: x if len(x) in (1, len(which)) else x[which] for key, x in arrays.items()}
+
+        chosen = replace(self, weights=select(self.weights), inputs=select(self.inputs))
+        is_shared = len(theta) > 1 and np.all(theta == theta[0])
+        value, gradient = chosen.value_and_gradient(theta[:1] if is_shared else theta)
+        copies = len(theta) // len(value)
+        return np.repeat(value, copies), np.repeat(gradient, copies, axis=0)
 
     def hessian(self, theta: np.ndarray, *, exact: bool = False) -> np.ndarray:
         """Return the Hessian at one θ; unless `exact`, with the predictors taken as linear.
@@ -85,32 +111,28 @@ class Objective:
                 if not predictor.affine:
                     block = np.ix_(predictor.index, predictor.index)
                     hessian[block] += predictor.function.hessian(theta, slope[0])
-            for prior in self.log_priors:
+            for prior, weight in self.weighted_priors:
                 block = np.ix_(prior.index, prior.index)
-                hessian[block] -= self.prior_weight * prior.hessian(theta, np.ones(()))
+                hessian[block] -= weight * prior.hessian(theta, np.ones(()))
         for quadratic in self.quadratics:
             hessian[np.ix_(quadratic.index, quadratic.index)] += quadratic.precision
         return hessian
 
     def minimise(self, start: np.ndarray, factor: np.ndarray, **options: Any) -> Solution:
         """Minimise from each row of `start`, under the matching row of the weights."""
-
-        def evaluate(theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            whole = len(which) == len(start)
-            weights = {
-                term: w if whole or len(w) == 1 else w[which] for term, w in self.weights.items()
-            }
-            return replace(self, weights=weights).value_and_gradient(theta)
-
-        return minimise(evaluate, start, factor, **options)
+        return minimise(self.evaluate, start, factor, **options)
 
     def descend(
-        self, theta: np.ndarray, moving: np.ndarray | None = None, tolerance: float = 1e-8
+        self,
+        theta: np.ndarray,
+        moving: np.ndarray | None = None,
+        tolerance: float = 1e-8,
+        attempts: int = 100,
     ) -> Solution:
         """Minimise over the positions `moving` by Newton steps, from any distance."""
         moving = np.arange(len(theta)) if moving is None else moving
         theta, previous = self._finite_near(theta, moving), np.inf
-        for attempt in range(100):
+        for attempt in range(attempts):
             factor = np.zeros((len(theta), len(moving)))
             if len(moving):
                 factor[moving] = inverse_root(self.hessian(theta)[np.ix_(moving, moving)])
@@ -170,7 +192,7 @@ class Objective:
     def _weighted_losses(self) -> Iterator[tuple[DataTerm, Rows, np.ndarray]]:
         for term, rows in self.losses:
             weights = self.weights.get(term, term.counts[None])
-            yield term, rows.weighing(weights), weights
+            yield term, rows.weighing(weights).given(self.inputs), weights
 
     def _predictors(self, theta: np.ndarray) -> dict[Predictor, np.ndarray]:
         used = dict.fromkeys(each for _, rows in self.losses for each in rows.predictors)

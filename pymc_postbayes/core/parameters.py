@@ -174,10 +174,21 @@ class Parameters:
                     "Marginalise it, for example with pm.Mixture."
                 )
 
-    def log_priors(self, others: Sequence[Variable], jacobian: bool) -> list["ThetaFunction"]:
-        """Return the log-density of each free variable, and of each of `others`."""
-        factors = self.model.logp([*self.rvs, *others], jacobian=jacobian, sum=False)
+    def log_priors(self, others: Sequence[Variable]) -> list["ThetaFunction"]:
+        """Return the log-density of each free variable, with no Jacobian, and of `others`."""
+        factors = self.model.logp([*self.rvs, *others], jacobian=False, sum=False)
         return [ThetaFunction(self, pt.sum(factor)) for factor in factors]
+
+    def with_jacobians(self, log_priors: Sequence["ThetaFunction"]) -> list["ThetaFunction"]:
+        """Turn `log_priors` into log-densities of θ."""
+        densities = list(log_priors)
+        for k, block in enumerate(self.blocks):
+            if block.transform is not None:
+                volume = block.transform.log_jac_det(block.value, *block.rv.owner.inputs)
+                densities[k] = ThetaFunction(
+                    self, densities[k].graph + self.in_values(volume).sum()
+                )
+        return densities
 
 
 class ThetaFunction:

@@ -63,6 +63,8 @@ class Observation:
     loss: Any = None
     learning_rate: Any = None
     counts: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    """For each entry of the data's leading axes, the number of its cluster of dependent rows."""
 
 
 def distribution_recipe(

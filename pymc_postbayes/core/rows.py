@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
-from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Self
 
@@ -11,9 +10,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs, toposort
+from scipy import sparse
 
 from pymc_postbayes.core.parameters import Block, Parameters
-from pymc_postbayes.core.predictor import Predictor, dense, gram
+from pymc_postbayes.core.predictor import Matrix, Predictor, dense, gram
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
@@ -55,12 +55,19 @@ class Rows:
         self.slots = {slot: predictor for slot, predictor in predictors.items() if slot in used}
         self.predictors = list(self.slots.values())
         self.columns = {slot: column for slot, column in columns.items() if slot in used}
+        self._batched: dict[Variable, np.ndarray] = {}
+        self._functions: dict[tuple[Variable, ...], Any] = {}
+        self._is_fused = False
 
-    @cached_property
+    @property
     def _function(self) -> Any:
-        kind = ScalarFunction if self.elementwise else ArrayFunction
-        values = {slot: column.value for slot, column in self.columns.items()}
-        return kind(list(self.slots), self.expression, values)
+        key = tuple(self._batched)
+        if key not in self._functions:
+            kind = ScalarFunction if self.elementwise else ArrayFunction
+            values = {slot: column.value for slot, column in self.columns.items()}
+            function = kind(list(self.slots), self.expression, values, key)
+            self._functions[key] = function.fused() if self._is_fused else function
+        return self._functions[key]
 
     @property
     def blocks(self) -> list[Block]:
@@ -74,6 +81,10 @@ class Rows:
         values = [column.value for column in self.columns.values()]
         return max((len(value) for value in values if value.ndim == 3), default=1)
 
+    def n_entries(self, term: Any) -> int:
+        """Return about how many numbers an evaluation at one θ works on at a time."""
+        return term.values.size * self.n_nodes
+
     def degree(self, blocks: Collection[Block]) -> float:
         given = {slot: each.function.degree(blocks) for slot, each in self.slots.items()}
         return degree(self.expression, given)
@@ -81,7 +92,7 @@ class Rows:
     def rebound(self, values: Mapping[Variable, np.ndarray]) -> Self:
         """Return the same function with other numbers in some columns."""
         other = copy(self)
-        other._function = self._function.rebound(values)
+        other._functions = {tuple(self._batched): self._function.rebound(values)}
         other.columns = {
             slot: Column(values[slot]) if slot in values else column
             for slot, column in self.columns.items()
@@ -91,8 +102,22 @@ class Rows:
     def with_expression(self, expression: Variable, columns: dict[Variable, Column]) -> Self:
         """Return rows of the same kind and predictors, with another expression."""
         other = copy(self)
-        vars(other).pop("_function", None)
-        other.expression, other.columns = expression, columns
+        other.expression, other.columns, other._functions = expression, columns, {}
+        return other
+
+    def fused(self) -> Self:
+        """Return the same rows, compiled for a long job."""
+        other = self.with_expression(self.expression, self.columns)
+        other._is_fused = True
+        return other
+
+    def given(self, inputs: Mapping[Variable, np.ndarray]) -> Self:
+        """Return the rows with a batch of values, along a first axis, for some columns."""
+        own = {slot: value for slot, value in inputs.items() if slot in self.columns}
+        if not own:
+            return self
+        other = copy(self)
+        other._batched = self._batched | own
         return other
 
     def weighing(self, weights: np.ndarray) -> Self:
@@ -136,14 +161,15 @@ class Rows:
         }
         return self.with_expression(rebuild([self.expression], slots)[0], columns)
 
-    def graph(self) -> Variable:
-        """Return the vector of rows as a graph of the model's variables."""
+    def graph(self, inputs: Mapping[Variable, Variable] | None = None) -> Variable:
+        """Return the vector of rows as a graph of the model's variables, and of any `inputs`."""
         outer = {slot: predictor.graph for slot, predictor in self.slots.items()}
         for slot, column in self.columns.items():
             value = (
                 column.value[:, 0] if self.elementwise and column.value.ndim == 3 else column.value
             )
             outer[slot] = pt.constant(value) if column.graph is None else column.graph
+        outer |= {slot: var for slot, var in (inputs or {}).items() if slot in outer}
         if not self.elementwise:
             outer = {slot: pt.specify_shape(var, slot.type.shape) for slot, var in outer.items()}
             return rebuild([self.expression], outer)[0]
@@ -185,11 +211,11 @@ class Rows:
         arguments = self._arguments(at)
         if not self.elementwise:
             rows, *slopes = self._function.value_and_pullback(*arguments, cotangent=weights)
-            return weighted_sum(rows, weights), slopes[: len(self.predictors)]
+            return weighted_sum(rows, weights), slopes
         rows, *slopes = map(_over_nodes, self._function.value_and_gradient(*arguments))
         return weighted_sum(rows, weights), [
             weighted_sum(slope, weights)[:, None] if x.shape[1] == 1 else weighted(slope, weights)
-            for x, slope in zip(arguments, slopes, strict=True)
+            for x, slope in zip(arguments, slopes, strict=False)
         ]
 
     def add_hessian(
@@ -210,14 +236,29 @@ class Rows:
 
     def row_gradients(self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
         """Return each row's gradient at one θ, as an array of shape (row, len(θ))."""
-        index, tangents = self._tangents(theta)
-        if self.elementwise:
-            along = sum(t * slope for t, slope in zip(tangents, self.slopes(at), strict=True))
-        else:
-            along = self._differences(at, tangents, np.ones_like(self.values(at)))[0]
-        gradients = np.zeros((np.shape(along)[1], len(theta)))
-        gradients[:, index] = np.transpose(along)
+        n_rows = self.values(at).shape[1]
+        gradients = np.zeros((n_rows, len(theta)))
+        for index, part in self.summed_gradients(theta, at, sparse.eye_array(n_rows, format="csr")):
+            gradients[:, index] += dense(part)
         return gradients
+
+    def summed_gradients(
+        self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray], summing: Any
+    ) -> list[tuple[np.ndarray, Matrix]]:
+        """Return sums of the rows' gradients, in parts that each cover some positions of θ.
+
+        Each row of the sparse matrix `summing` gives one sum.
+        """
+        if not self.elementwise:
+            index, tangents = self._tangents(theta)
+            along = self._differences(at, tangents, np.ones_like(self.values(at)))[0]
+            return [(index, summing @ along.T)]
+        parts = []
+        for predictor, slope in zip(self.predictors, self.slopes(at), strict=True):
+            scaled = summing @ sparse.diags_array(np.broadcast_to(slope, (1, summing.shape[1]))[0])
+            scaled = scaled.sum(axis=1)[:, None] if predictor.size == 1 else scaled
+            parts.append((predictor.index, scaled @ predictor.jacobian(theta)))
+        return parts
 
     def _differences(
         self, at: Mapping[Predictor, np.ndarray], tangents: list[np.ndarray], weights: np.ndarray
@@ -255,10 +296,10 @@ class Rows:
                 step = wanted
             found.append(parts)
         rows, *slopes = map(np.array, zip(*found, strict=True))
-        return rows, slopes[: len(tangents)]
+        return rows, slopes
 
     def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
-        return [at[predictor] for predictor in self.predictors]
+        return [*(at[predictor] for predictor in self.predictors), *self._batched.values()]
 
     def _tangents(self, theta: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         index = np.unique(np.concatenate([predictor.index for predictor in self.predictors]))
@@ -279,23 +320,16 @@ class PairedRows(Rows):
         weights: Variable,
     ) -> None:
         super().__init__(expression, predictors, columns)
-        self._slot, self._weights = weights, columns[weights].value[None]
-
-    @cached_property
-    def _function(self) -> Any:
-        values = {slot: column.value for slot, column in self.columns.items()}
-        return ArrayFunction([*self.slots, self._slot], self.expression, values)
+        self.weights_slot = weights
 
     def weighing(self, weights: np.ndarray) -> Self:
-        other = copy(self)
-        other._function, other._weights = self._function, weights
-        return other
+        return self.given({self.weights_slot: weights})
 
-    def row_gradients(self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray]) -> np.ndarray:
-        return 2 * super().row_gradients(theta, at)  # a row is the second of its pairs as well
-
-    def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
-        return [*super()._arguments(at), self._weights]
+    def summed_gradients(
+        self, theta: np.ndarray, at: Mapping[Predictor, np.ndarray], summing: Any
+    ) -> list[tuple[np.ndarray, Matrix]]:
+        # A row is the second of its pairs as well.
+        return super().summed_gradients(theta, at, 2 * summing)
 
 
 def add_gram(
@@ -319,7 +353,8 @@ def weighted(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Multiply, so that a row of weight zero gives zero even where its value has overflowed."""
     with np.errstate(all="ignore"):
         product = values * weights
-        return product if np.isfinite(product.sum()) else np.where(weights == 0, 0, product)
+        flat = np.ravel(product, "K")  # a dot product is the quickest way to see every entry
+        return product if np.isfinite(flat @ flat) else np.where(weights == 0, 0, product)
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -196,9 +196,9 @@ class DataTerm:
                 f"'{self.name}' must give one value for each row, but it gives {row_ndim} axes for "
                 f"data of shape {data.shape}."
             )
-        self.shape, self._event_shape = data.shape[:row_ndim], data.shape[row_ndim:]
-        self.n_rows, self.event_size = int(np.prod(self.shape)), int(np.prod(self._event_shape))
-        values = data.reshape((self.n_rows, self.event_size) if self._event_shape else -1)
+        self.shape, self.event_shape = data.shape[:row_ndim], data.shape[row_ndim:]
+        self.n_rows, self.event_size = int(np.prod(self.shape)), int(np.prod(self.event_shape))
+        values = data.reshape((self.n_rows, self.event_size) if self.event_shape else -1)
         self.missing = np.isnan(values).reshape(self.n_rows, -1).any(axis=1)
         if self.missing.all():
             raise ValueError(f"'{self.name}' has no complete row: each has a missing value.")
@@ -211,6 +211,7 @@ class DataTerm:
         self.values, self._filled = values, values.reshape(data.shape)
         counts = inputs.frequencies(self.observation.counts, self.shape, self.name)
         self.counts = counts.ravel() * ~self.missing
+        self.groups = inputs.per_row(self.observation.groups, self.shape, self.name)
 
     def _check_arguments(self, rows: Variable, conditions: list[Variable]) -> None:
         at, theta = self.parameters.at, self.parameters.probe
@@ -243,7 +244,7 @@ class DataTerm:
     def _adopt_elementwise(
         self, rows: Variable, conditions: list[Variable], stops: Sequence[Variable]
     ) -> None:
-        if self._event_shape:
+        if self.event_shape:
             raise NotElementwise
         leaves = {self._whole_y: pt.dscalar("y")}
         conditions = [var for var in conditions if sources(var, self.parameters.rvs)]

@@ -19,10 +19,11 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 
+from pymc_postbayes.graphs.fusion import fuse
 from pymc_postbayes.graphs.program import Program, evaluate
 from pymc_postbayes.graphs.walk import inline
 
-# From (varying inputs, output) to (the program's inputs, its outputs).
+# From (varying inputs, output) to (the program's further inputs, its outputs).
 type Derivation = Callable[[list[Variable], Variable], tuple[list[Variable], list[Variable]]]
 
 _UNBATCHED = slice(0)
@@ -59,11 +60,19 @@ def derivative(output: Variable, wrt: Variable | list[Variable]) -> Any:
 
 
 class _Function:
-    """A graph of some varying inputs, with the values of all its other inputs."""
+    """A graph of some varying inputs, with the values of all its other inputs.
+
+    The `passive` inputs vary too, and are passed last, but nothing is differentiated in them.
+    """
 
     def __init__(
-        self, inputs: Sequence[Variable], output: Variable, fixed: Mapping[Variable, Any]
+        self,
+        inputs: Sequence[Variable],
+        output: Variable,
+        fixed: Mapping[Variable, Any],
+        passive: Sequence[Variable] = (),
     ) -> None:
+        self._n_passive, inputs = len(passive), [*inputs, *passive]
         [output] = inline([output], inputs)
         others = [
             var
@@ -73,6 +82,13 @@ class _Function:
         self._values = {var: fixed[var] if var in fixed else evaluate(var) for var in others}
         self._graph = FrozenFunctionGraph.from_io([*inputs, *others], [output])
         self._programs: dict[Any, Program] = {}
+        self._is_fused = False
+
+    def fused(self) -> Self:
+        """Return the same function, compiled for a long job."""
+        other = self.rebound({})
+        other._is_fused = True
+        return other
 
     def rebound(self, fixed: Mapping[Variable, Any]) -> Self:
         """Return the same function with other values for some fixed inputs."""
@@ -84,8 +100,9 @@ class _Function:
     def _program(self, derive: Derivation, batched: slice | None) -> Program:
         key = derive, batched
         if key not in self._programs:
-            derived = _derive(self._graph, len(self._values), derive, batched)
-            self._programs[key] = derived.given(dict(enumerate(self._values.values())))
+            derived = _derive(self._graph, self._n_passive, len(self._values), derive, batched)
+            program = derived.given(dict(enumerate(self._values.values())))
+            self._programs[key] = fuse(program) if self._is_fused else program
         return self._programs[key]
 
 
@@ -144,16 +161,22 @@ def _is_data(var: Variable) -> bool:
 
 @lru_cache(maxsize=512)
 def _derive(
-    graph: FrozenFunctionGraph, n_fixed: int, derive: Derivation, batched: slice | None
+    graph: FrozenFunctionGraph,
+    n_passive: int,
+    n_fixed: int,
+    derive: Derivation,
+    batched: slice | None,
 ) -> Program:
     roots = [var.type() for var in graph.inputs]
     varying, fixed = roots[: len(roots) - n_fixed], roots[len(roots) - n_fixed :]
+    active = varying[: len(varying) - n_passive]
     [output] = graph.bind(roots)
     if batched is None:
         [output] = simplify([output])  # first, so that the stable form is what is differentiated
-        inputs, outputs = derive(varying, output)
+    further, outputs = derive(active, output)
+    inputs = [*varying, *further]
+    if batched is None:
         return Program.from_graph([*fixed, *inputs], simplify(outputs))
-    inputs, outputs = derive(varying, output)
     outputs = inline(outputs)
     if batched == _UNBATCHED:
         return Program.from_graph([*fixed, *inputs], outputs)
@@ -174,26 +197,26 @@ def simplify(outputs: list[Variable]) -> list[Variable]:
 
 
 def _value(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
-    return x, [f]
+    return [], [f]
 
 
 def _value_and_gradient(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
-    return x, [f, *derivative(f, x)]
+    return [], [f, *derivative(f, x)]
 
 
 @cache
 def _hessian_row(position: int) -> Derivation:
-    return lambda x, f: (x, derivative(simplified_derivative(f, x[position]), x))
+    return lambda x, f: ([], derivative(simplified_derivative(f, x[position]), x))
 
 
 def _value_and_pullback(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
     cotangent = f.type()
-    return [*x, cotangent], [f, *pullback(f, x, cotangent, disconnected_inputs="ignore")]
+    return [cotangent], [f, *pullback(f, x, cotangent, disconnected_inputs="ignore")]
 
 
 def _pushforward(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
     tangents = [var.type() for var in x]
-    return [*x, *tangents], [pushforward(f, x, tangents, disconnected_outputs="ignore")]
+    return tangents, [pushforward(f, x, tangents, disconnected_outputs="ignore")]
 
 
 def _curvature(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Variable]]:
@@ -202,4 +225,4 @@ def _curvature(x: list[Variable], f: Variable) -> tuple[list[Variable], list[Var
     along = pt.add(
         *((slope * tangent).sum() for slope, tangent in zip(slopes, tangents, strict=True))
     )
-    return [*x, cotangent, *tangents], derivative(along, x)
+    return [cotangent, *tangents], derivative(along, x)

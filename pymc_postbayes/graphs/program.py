@@ -8,7 +8,7 @@ broadcasts freely, so one scalar graph serves any number of rows, draws and quad
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
@@ -17,13 +17,20 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
 
-type Step = tuple[Callable[..., Sequence[Any]], tuple[int, ...], tuple[int, ...]]
+
+class Step(NamedTuple):
+    """A function from some registers to others, and the node that it stands for, if only one."""
+
+    function: Callable[..., Sequence[Any]]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    node: Any
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,16 @@ class Program:
     known: Mapping[int, Any]
 
     @classmethod
-    def from_graph(cls, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> "Program":
-        """Translate a graph. Repeated work is merged, and shared variables are read now."""
+    def from_graph(
+        cls,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        special: Callable[[Apply], Callable[..., Sequence[Any]] | None] = lambda node: None,
+    ) -> "Program":
+        """Translate a graph. Repeated work is merged, and shared variables are read now.
+
+        `special` may give a node another function than its usual one.
+        """
         registers = {var: i for i, var in enumerate(inputs)}
         known: dict[int, Any] = {}
         merged: dict[Any, tuple[int, ...]] = {}
@@ -53,7 +68,8 @@ class Program:
             reads = tuple(register(var) for var in node.inputs)
             if (node.op, reads) not in merged:
                 merged[node.op, reads] = tuple(len(registers) + i for i in range(node.nout))
-                steps.append((_implementation(node), reads, merged[node.op, reads]))
+                function = special(node) or _implementation(node)
+                steps.append(Step(function, reads, merged[node.op, reads], node))
             for var, written in zip(node.outputs, merged[node.op, reads], strict=True):
                 registers[var if var not in registers else object()] = written
         results = tuple(register(var) for var in outputs)
@@ -64,34 +80,36 @@ class Program:
         known = {**self.known, **{self.inputs[i]: value for i, value in values.items()}}
         steps = []
         with np.errstate(all="ignore"):
-            for function, reads, writes in self.steps:
-                if all(i in known for i in reads):
-                    known.update(zip(writes, function(*(known[i] for i in reads)), strict=True))
+            for step in self.steps:
+                if all(i in known for i in step.reads):
+                    results = step.function(*(known[i] for i in step.reads))
+                    known.update(zip(step.writes, results, strict=True))
                 else:
-                    steps.append((function, reads, writes))
-        needed = {i for _, reads, _ in steps for i in reads}.union(self.outputs)
+                    steps.append(step)
+        needed = {i for step in steps for i in step.reads}.union(self.outputs)
         inputs = tuple(register for i, register in enumerate(self.inputs) if i not in values)
         known = {i: value for i, value in known.items() if i in needed}
         return Program(inputs, self.outputs, tuple(steps), known)
 
     def __post_init__(self) -> None:
         # Dropping each array after its last use lets the allocator reuse warm memory.
-        last_use = {i: k for k, (_, reads, _) in enumerate(self.steps) for i in reads}
+        last_use = {i: k for k, step in enumerate(self.steps) for i in step.reads}
         expiring: list[list[int]] = [[] for _ in self.steps]
         for i, k in last_use.items():
             if i not in self.outputs:
                 expiring[k].append(i)
         object.__setattr__(self, "_plan", tuple(zip(self.steps, expiring, strict=True)))
 
-    def __call__(self, *arguments: Any) -> list[np.ndarray]:
+    def __call__(self, *arguments: Any) -> list[Any]:
         values = dict(self.known)
         values.update(zip(self.inputs, arguments, strict=True))
         with np.errstate(all="ignore"):
-            for (function, reads, writes), expired in self._plan:  # type: ignore[attr-defined]
+            for (function, reads, writes, _), expired in self._plan:  # type: ignore[attr-defined]
                 values.update(zip(writes, function(*[values[i] for i in reads]), strict=True))
                 for i in expired:
                     del values[i]
-        return [np.asarray(values[i]) for i in self.outputs]
+        results = [values[i] for i in self.outputs]
+        return [x if isinstance(x, np.random.Generator) else np.asarray(x) for x in results]
 
 
 def evaluate(output: Variable) -> np.ndarray:
@@ -111,6 +129,13 @@ def _softplus(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
+def _second(like: Any, x: Any) -> Any:
+    both = np.broadcast(like, x)
+    if both.shape == np.shape(x):
+        return x
+    return np.full(both.shape, x) if both.size < 1000 else np.broadcast_to(x, both.shape)
+
+
 def _power(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return x ** (exponent.item() if np.ndim(exponent) == 0 else exponent)
 
@@ -120,7 +145,7 @@ _MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
     ps.Mul: lambda *x: reduce(np.multiply, sorted(x, key=np.size)),
     ps.Pow: _power,
     ps.Identity: lambda x: x,
-    ps.Second: lambda like, x: np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x))),
+    ps.Second: _second,
     ps.Clip: np.clip,
     ps.Softplus: _softplus,
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
@@ -132,6 +157,13 @@ def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
     op = node.op
     if isinstance(op, Elemwise):
         return _elementwise(node)
+    if isinstance(op, DimShuffle):
+        order, kept = (
+            (*op.shuffle, *op.drop),
+            [None if k == "x" else slice(None) for k in op.new_order],
+        )
+        index: tuple[Any, ...] = (*kept, *[0] * len(op.drop), ...)
+        return lambda x: (np.asarray(x).transpose(order)[index],)
     if isinstance(op, Blockwise) and isinstance(op.core_op, Dot):
         return _matmul
     if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
@@ -145,7 +177,8 @@ def _elementwise(node: Apply) -> Callable[..., Sequence[Any]]:
     dtype = "float64" if dtype.startswith("float") else dtype
     if isinstance(scalar_op, ps.Cast):
         return lambda x: (np.asarray(x, dtype),)
-    function = _MISSING_OR_SLOW.get(type(scalar_op))
+    is_binary = isinstance(scalar_op, ps.Add | ps.Mul) and node.nin == 2
+    function = None if is_binary else _MISSING_OR_SLOW.get(type(scalar_op))
     if function is None and getattr(scalar_op, "nfunc_spec", None):
         function = import_func_from_string(scalar_op.nfunc_spec[0])
     if function is None:
@@ -198,4 +231,4 @@ def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:
 
 
 def _as_array(x: Any) -> Any:
-    return np.asarray(x) if isinstance(x, np.floating | np.bool_) else x
+    return np.asarray(x) if isinstance(x, (np.floating, np.bool_)) else x

@@ -26,6 +26,13 @@ class Bound:
     weight: Variable | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
+    takes_other_data: ClassVar[bool] = True
+    """Whether the expression is still the loss when y is replaced."""
+
+    def resample(self, weights: np.ndarray, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
+        """Return the columns that are drawn afresh with each vector of bootstrap weights."""
+        return {}
+
     def rows(self, rate: Any = 1.0) -> Rows:
         """Return the rows times `rate`, and infinite where the parameters are invalid."""
         columns = dict(self.columns)

@@ -1,7 +1,7 @@
 """The kernel Stein discrepancy."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pytensor.tensor as pt
@@ -159,6 +159,8 @@ class _Paired(Bound):
     """The loss, with the score as its `expression`."""
 
     pairs: tuple[np.ndarray, ...] = ()
+
+    takes_other_data: ClassVar[bool] = False
 
     def rows(self, rate: Any = 1.0) -> Rows:
         term = self.term

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
@@ -14,7 +15,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_postbayes.calibration.posterior import Earlier, Posterior
-from pymc_postbayes.core.inputs import as_counts, positive
+from pymc_postbayes.core.inputs import as_counts, first, positive
 from pymc_postbayes.core.recipe import Observation, distribution_recipe
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import operation, unwrap
@@ -38,9 +39,9 @@ def assign(
         raise ValueError(
             "The model has no observed variable and no pb.Potential to give a loss to."
         )
-    losses = _by_name(loss, names, "loss")
-    rates = _by_name(learning_rate, names, "learning_rate")
-    counts = _by_name(frequency_weights, names, "frequency_weights")
+    losses = by_name(loss, names, "loss")
+    rates = by_name(learning_rate, names, "learning_rate")
+    counts = by_name(frequency_weights, names, "frequency_weights")
     assigned = []
     for each in observations:
         name = each.name
@@ -86,6 +87,41 @@ def with_default_rate(observation: Observation) -> Observation:
     if observation.learning_rate is not None:
         return observation
     return replace(observation, learning_rate=observation.loss.default_rate)
+
+
+def with_groups(
+    observations: Sequence[Observation], groups: Any, model: pm.Model
+) -> list[Observation]:
+    """Number the groups of all terms together, so that one label is one cluster in all of them."""
+    given = by_name(groups, [each.name for each in observations], "groups")
+    labels = {name: _labels(x, name, model) for name, x in given.items() if x is not None}
+    if not labels:
+        return list(observations)
+    codes = pd.factorize(np.concatenate([x.ravel().astype(object) for x in labels.values()]))[0]
+    parts = np.split(codes, np.cumsum([x.size for x in labels.values()]))
+    numbered = {
+        name: part.reshape(labels[name].shape) for name, part in zip(labels, parts, strict=False)
+    }
+    for name, numbers in numbered.items():
+        if (numbers < 0).any():
+            raise ValueError(
+                f"The groups of '{name}' lack a label at position {first(numbers < 0)}. Give "
+                "every row one."
+            )
+    return [replace(each, groups=numbered.get(each.name)) for each in observations]
+
+
+def _labels(groups: Any, name: str, model: pm.Model) -> np.ndarray:
+    if isinstance(groups, str):
+        if groups not in [var.name for var in model.data_vars]:
+            raise ValueError(
+                f"The groups of '{name}' are '{groups}', which is no pm.Data of the model. Pass "
+                "the name of one, or an array with a label for each row."
+            )
+        groups = model[groups]
+    given = np.ma.asarray(evaluate(groups) if isinstance(groups, Variable) else groups)
+    labels = np.where(np.ma.getmaskarray(given), np.array(None), given.data)
+    return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
 def check_rate(rate: Any, name: str) -> Any:
@@ -140,7 +176,7 @@ def imputed_leaves(observation: Observation, model: pm.Model) -> list[Variable]:
     return [unobserved, *(var for var in model.deterministics if unobserved in ancestors([var]))]
 
 
-def _by_name(value: Any, names: list[str], what: str) -> dict[str, Any]:
+def by_name(value: Any, names: list[str], what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         return dict.fromkeys(names, value)
     named = {getattr(key, "name", key): entry for key, entry in value.items()}

@@ -1,0 +1,95 @@
+"""Drawing from a random graph with NumPy, from one generator and without compiling."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pymc.distributions.continuous import TruncatedNormalRV
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.scan.op import Scan
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from scipy import special
+
+from pymc_postbayes.graphs.program import Program
+from pymc_postbayes.graphs.walk import inline
+
+
+class Sampler:
+    """A random graph as a function of a generator and of some `inputs`.
+
+    With `unpadded`, the parameters of a random variable lose the leading axes of length one that
+    PyTensor gives them, and which a user's NumPy function may not expect.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Variable], output: Variable, unpadded: bool = False
+    ) -> None:
+        outputs = inline([output], inputs)
+        rngs = [var for var in graph_inputs(outputs, inputs) if isinstance(var.type, RandomType)]
+        self._n_rngs = len(rngs)
+        self._program = Program.from_graph([*rngs, *inputs], outputs, partial(_special, unpadded))
+
+    def __call__(self, rng: np.random.Generator, *values: Any) -> np.ndarray:
+        return self._program(*[rng] * self._n_rngs, *values)[0]
+
+
+def _special(unpadded: bool, node: Apply) -> Callable[..., Sequence[Any]] | None:
+    if isinstance(node.op, RandomVariable):
+        return partial(_draw, node.op, unpadded)
+    if isinstance(node.op, Scan) and not node.op.info.n_mit_mot:
+        inputs = [var.type() for var in node.op.fgraph.inputs]
+        outputs = inline(node.op.fgraph.bind(inputs))
+        step = Program.from_graph(inputs, outputs, partial(_special, unpadded))
+        return partial(_scan, node.op.info, step)
+    return None
+
+
+def _draw(op: RandomVariable, unpadded: bool, rng: Any, size: Any, *parameters: Any) -> Any:
+    size, arrays = None if size is None else tuple(map(int, size)), map(np.asarray, parameters)
+    if unpadded:
+        arrays = map(_unpad, arrays, op.ndims_params)
+    draw: Any = _truncated_normal if isinstance(op, TruncatedNormalRV) else op.rng_fn
+    return rng, np.asarray(draw(rng, *arrays, size), op.dtype)
+
+
+def _unpad(array: np.ndarray, core_ndim: int) -> np.ndarray:
+    while array.ndim > core_ndim and len(array) == 1:
+        array = array[0, ...]
+    return array
+
+
+def _truncated_normal(
+    rng: np.random.Generator, mu: Any, sigma: Any, lower: Any, upper: Any, size: Any
+) -> np.ndarray:
+    """Invert the distribution function, ten times as fast as scipy.stats does."""
+    low, high = (lower - mu) / sigma, (upper - mu) / sigma
+    u = rng.random(np.broadcast_shapes(low.shape, high.shape) if size is None else size)
+    # Chances are accurate in the lower tail, so an interval above the mean is mirrored.
+    sign = np.where(low + high > 0, -1.0, 1.0)
+    start, end = special.ndtr(sign * low), special.ndtr(sign * high)
+    return mu + sigma * np.clip(sign * special.ndtri(start + u * (end - start)), low, high)
+
+
+def _scan(info: Any, step: Program, n_steps: Any, *outer: Any) -> list[Any]:
+    """Run a scan's loop in Python, which is fast enough when each step acts on many rows."""
+    taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
+    rest = deque(outer)
+    sequences, buffers, carried, _ = (
+        [rest.popleft() for _ in range(count)]
+        for count in (info.n_seqs, len(taps), info.n_untraced_sit_sot, info.n_nit_sot)
+    )
+    traces = [list(buffer[: -min(lags)]) for buffer, lags in zip(buffers, taps, strict=True)]
+    traces += [[] for _ in range(info.n_nit_sot)]
+    for t in range(int(n_steps)):
+        past = [trace[lag] for trace, lags in zip(traces, taps, strict=False) for lag in lags]
+        results = step(*(sequence[t] for sequence in sequences), *past, *carried, *rest)
+        for trace, result in zip(traces, results, strict=False):
+            trace.append(result)
+        carried = results[len(traces) : len(traces) + len(carried)]
+        if info.as_while and results[-1]:
+            break
+    return [*map(np.array, traces), *carried]

@@ -1,0 +1,1 @@
+"""The posterior bootstrap: each draw minimises the loss under random row weights."""

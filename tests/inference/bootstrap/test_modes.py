@@ -1,0 +1,50 @@
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+import pymc_postbayes as pb
+from tests.helpers import bootstrap, draws
+
+
+def labellings(fit):
+    return {tuple(order) for order in np.argsort(draws(fit, "mu"), axis=1)}
+
+
+@pytest.mark.parametrize(("means", "n_labellings"), [([0, 40], 2), ([0, 2, 4], 6)])
+def test_restarts_reach_every_labelling_and_a_fixed_start_keeps_one(rng, means, n_labellings):
+    k = len(means)
+    shares = [0.1, 0.3, 0.6] if k == 3 else [0.4, 0.6]
+    y = rng.normal(rng.choice(means, 1000, p=shares))
+    with pm.Model():
+        w, mu = pm.Dirichlet("w", np.ones(k)), pm.Normal("mu", 0, 100, shape=k)
+        pm.NormalMixture("y", w, mu, 1, observed=y)
+        assert len(labellings(bootstrap(20, restarts=10))) == n_labellings
+        fixed = bootstrap(20, restarts=0)
+        with pytest.warns(UserWarning, match="several modes in .*'mu'"):
+            default = bootstrap(20)
+    for fit in (fixed, default):
+        assert len(labellings(fit)) == 1
+        np.testing.assert_allclose(np.sort(draws(fit, "mu").mean(0)), means, atol=0.6)
+
+
+@pytest.mark.parametrize("is_own_loss", [False, True])
+@pytest.mark.parametrize(("n_right", "least", "most"), [(50, 0.2, 0.8), (15, 0, 0)])
+def test_a_second_mode_gets_the_draws_in_which_it_is_lower(rng, is_own_loss, n_right, least, most):
+    y = rng.normal(np.repeat([-10, 10], [50, n_right]), 0.3)
+    with pm.Model():
+        mu = pm.Normal("mu", 0, 50)
+        if is_own_loss:
+            pb.Potential("y", observed=y, loss=lambda y: 1 - pt.exp(-((y - mu) ** 2)))
+        else:
+            pm.Cauchy("y", mu, 1, observed=y)
+        mu = draws(bootstrap(100), "mu")
+    assert np.all(np.abs(np.abs(mu) - 10) < 1.5)
+    assert least <= np.mean(mu > 0) <= most
+
+
+def test_a_rival_to_the_pilots_bulk_is_reported(rng):
+    with pm.Model(), pytest.warns(UserWarning, match="second mode: 4. rows of 'y'"):
+        y = rng.normal(np.repeat([-10, 10], [53, 47]))
+        pm.Normal("y", pm.Normal("mu", 0, 50), 1, observed=y)
+        bootstrap(10, loss=pb.MMD())
