@@ -1,0 +1,233 @@
+"""Finding changes as the points arrive."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_postbayes.changepoint import recursion
+from pymc_postbayes.changepoint.auto import Auto
+from pymc_postbayes.changepoint.conjugate import Robust, Standard
+from pymc_postbayes.changepoint.families import Exponential, Gamma, Gaussian, GaussianMean
+from pymc_postbayes.changepoint.model import Hazard, SegmentModel
+from pymc_postbayes.changepoint.recursion import ALARM, LEADER, LOG_DENSITY, SEEN, WEIGHT
+from pymc_postbayes.changepoint.score_matching import ScoreMatching
+from pymc_postbayes.changepoint.tracker import Settings, Tracker, checked_rows
+from pymc_postbayes.core import stored
+from pymc_postbayes.core.inputs import as_floats, count, positive
+from pymc_postbayes.core.series import as_series
+from pymc_postbayes.weights import IMQ
+
+_KIND, _FORMAT = "changepoint detector", 1
+_STORABLE = Auto, Robust, Standard, ScoreMatching, Gaussian, GaussianMean, Exponential, Gamma, IMQ
+_LONGEST = 100_000  # a hazard function is tabulated this far, and is constant beyond
+_CHUNK = 8192
+_MOST_COLUMNS = 16  # a longer first row is more likely a series, passed by mistake
+
+
+class Alarm(NamedTuple):
+    """A change that has just become probable enough to report."""
+
+    changepoint: int  # the 0-based position of the new segment's first point
+    delay: int  # how many points after that one the alarm came
+    probability: float  # that there has been a change since the last alarm
+
+
+class Update(NamedTuple):
+    """What one point showed."""
+
+    alarm: Alarm | None
+    run_length: int  # how many points the most probable current segment holds
+    weight: Any  # from 0 for an outlier to 1; an array if there are several columns
+    log_density: float  # of the point, as predicted from those before it
+
+
+class Detector:
+    """Find changes in a stream, in constant time and memory for each point.
+
+    It runs the recursion of `detect` and uses nothing but the past. An alarm is raised when the
+    probability of a change since the last alarm reaches `threshold`.
+
+    Parameters
+    ----------
+    model, hazard, keep
+        As for `detect`.
+    threshold : float
+        The probability that raises an alarm. A higher one gives fewer and later alarms.
+    warmup : int
+        How many values of each column only set its scale. They raise no alarm. A model with
+        ``standardise=False`` and a fixed learning rate needs none, and ignores this.
+    columns : int, optional
+        The number of values at each time. By default the first point decides.
+
+    Examples
+    --------
+    >>> y = np.random.default_rng(0).normal(size=300) + np.repeat([0, 6], 150)
+    >>> detector = pb.changepoint.Detector()
+    >>> for value in y:
+    ...     if alarm := detector.update(value).alarm:
+    ...         print(alarm.changepoint, alarm.delay < 10)
+    150 True
+    >>> mean, variance = detector.predict()
+    >>> round(mean)
+    6
+    """
+
+    def __init__(
+        self,
+        model: SegmentModel | None = None,
+        *,
+        hazard: Hazard | None = None,
+        keep: int | None = None,
+        threshold: float = 0.99,
+        warmup: int = 20,
+        columns: int | None = None,
+    ) -> None:
+        self._settings = Settings.of(model, hazard, keep, _LONGEST)
+        self._threshold, self._warmup = positive(threshold, "threshold"), count(warmup, "warmup")
+        if self._threshold >= 1:
+            raise ValueError(f"threshold is a probability, and must be below 1, not {threshold}.")
+        if self._warmup < 5:
+            raise ValueError(f"warmup must be at least 5 to give a scale, not {warmup}.")
+        self._tracker: Tracker | None = None
+        self._early: dict[int, list[float]] = {}  # the values of each column that is warming up
+        if columns is not None:
+            self._begin(count(columns, "columns"))
+
+    @property
+    def seen(self) -> int:
+        """The number of points so far, with the missing ones."""
+        return 0 if self._tracker is None else int(self._tracker.beam.clock[SEEN])
+
+    def update(self, y: Any) -> Update:
+        """Take the next point: a number, or one for each column. NaN or None is a missing one."""
+        if isinstance(y, float) and abs(y) < np.inf:
+            row = np.array(y, ndmin=2)
+            self._settings.model.check(row)
+        else:
+            values = as_floats(y, "y")
+            if values.ndim > 1 or (self._tracker is None and values.size > _MOST_COLUMNS):
+                raise ValueError(
+                    f"update takes one point, but y has shape {values.shape}. Pass a series to "
+                    "extend. If these are the columns of one point, create Detector(columns=...)."
+                )
+            row = checked_rows(values.reshape(1, -1), self._settings.model)
+        report, seen = self._advance(row)[0].tolist(), self.seen
+        weight = report[WEIGHT] if len(report) == WEIGHT + 1 else np.array(report[WEIGHT:])
+        alarm = _alarm(report, seen - 1) if report[ALARM] else None
+        return Update(alarm, seen - int(report[LEADER]), weight, report[LOG_DENSITY])
+
+    def extend(self, y: Any) -> list[Alarm]:
+        """Take many points, as `update` would but faster, and return the alarms that they raise.
+
+        Examples
+        --------
+        >>> alarms = pb.changepoint.Detector().extend(np.repeat([3.0, 8.0], 40))
+        >>> [alarm.changepoint for alarm in alarms]
+        [40]
+        """
+        rows = checked_rows(as_series(y, "y").values, self._settings.model)
+        alarms, done = [], 0
+        while done < len(rows):
+            part, seen = rows[done : done + _CHUNK], self.seen
+            report = self._advance(part)
+            alarms += [_alarm(report[t], seen + t) for t in np.flatnonzero(report[:, ALARM])]
+            done += len(report)
+        return alarms
+
+    def predict(self) -> tuple[Any, Any]:
+        """Return the mean and variance of the next point.
+
+        They hold if the most probable segment goes on and the point is no outlier. A column that
+        is still warming up gives the mean and variance of its values so far, or NaN.
+        """
+        if self._tracker is None:
+            raise ValueError("The detector has seen no points, so it cannot predict the next.")
+        beam = self._tracker.beam
+        waiting = np.arange(len(beam.start)) == beam.clock[recursion.FRESH]
+        slot = int(np.argmax(np.where(waiting, -np.inf, beam.score)))
+        mean, variance = self._settings.model.forecast(self._tracker.state, slot)
+        origin, unit = beam.scale.T
+        with np.errstate(over="ignore"):
+            mean, variance = origin + unit * mean, unit * variance * unit
+            for column, values in self._early.items():
+                if values:
+                    mean[column], variance[column] = np.mean(values), np.var(values)
+        return (mean.item(), variance.item()) if len(mean) == 1 else (mean, variance)
+
+    def save(self, path: stored.PathLike) -> None:
+        """Write a checkpoint, from which `Detector.load` goes on exactly as this one would."""
+        settings, tracker = self._settings, self._tracker
+        metadata = {
+            "model": _described(settings.model),
+            "keep": settings.keep,
+            "threshold": self._threshold,
+            "warmup": self._warmup,
+            "columns": None if tracker is None else len(tracker.beam.scale),
+            "early": list(self._early.items()),
+        }
+        arrays = {} if tracker is None else tracker.arrays()
+        stored.save(path, _KIND, _FORMAT, metadata, arrays | {"hazard": settings.hazard})
+
+    @classmethod
+    def load(cls, path: stored.PathLike) -> "Detector":
+        """Resume from a checkpoint of this or any earlier release."""
+        file = stored.load(path, _KIND, _FORMAT)
+        options = dict(file.metadata)
+        model, early = _rebuilt(options.pop("model")), options.pop("early")
+        detector = cls(model, hazard=file.arrays["hazard"], **options)
+        detector._early = dict(early)
+        if detector._tracker is not None:
+            for name, array in detector._tracker.arrays().items():
+                array[...] = file.arrays[name]
+        return detector
+
+    def _begin(self, columns: int) -> Tracker:
+        tracker = self._tracker = Tracker.of(self._settings, columns)
+        for column in range(columns):
+            if self._settings.model.needs_warmup:
+                self._early[column] = []
+            else:
+                tracker.prime(column, np.empty(0), ahead=False)
+        return tracker
+
+    def _advance(self, rows: np.ndarray) -> np.ndarray:
+        """Take the rows, or those up to the one that ends a column's warm-up, and report on each."""
+        tracker = self._tracker or self._begin(rows.shape[1])
+        if rows.shape[1] != len(tracker.beam.scale):
+            raise ValueError(
+                f"Each point so far had {len(tracker.beam.scale)} value(s), but this has "
+                f"{rows.shape[1]}. Pass one point to update, or a series of them to extend."
+            )
+        if not self._early:
+            return tracker.run(rows, self._threshold)
+        for column, values in self._early.items():
+            known = len(values) + np.cumsum(~np.isnan(rows[:, column]))
+            rows = rows[: np.searchsorted(known, self._warmup) + 1]
+        report = tracker.run(rows, self._threshold)
+        for column, values in list(self._early.items()):
+            values += rows[~np.isnan(rows[:, column]), column].tolist()
+            if len(values) == self._warmup:
+                tracker.prime(column, np.array(self._early.pop(column)), ahead=False)
+        return report
+
+
+def _alarm(report: Any, position: int) -> Alarm:
+    return Alarm(int(report[LEADER]), int(position - report[LEADER]), float(report[ALARM]))
+
+
+def _described(value: Any) -> Any:
+    """Return a model, or one of its settings, as plain JSON values."""
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return {"class": type(value).__name__} | {n: _described(getattr(value, n)) for n in names}
+    if isinstance(value, tuple):
+        return [_described(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _rebuilt(value: Any) -> Any:
+    if isinstance(value, dict):
+        kind = next(kind for kind in _STORABLE if kind.__name__ == value["class"])
+        return kind(**{name: _rebuilt(item) for name, item in value.items() if name != "class"})
+    return [_rebuilt(item) for item in value] if isinstance(value, list) else value

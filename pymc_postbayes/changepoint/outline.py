@@ -1,0 +1,145 @@
+"""The changes that stand out in a series that wanders.
+
+To the recursion, a random walk or a smooth curve is one segment however it turns, and a change in
+the size of its steps is a changepoint however small they are. Someone who looks at the plot sees
+the reverse. So such a series is also cut into straight lines, under a generalised posterior whose
+learning rate makes the whole series count as a fixed number of points.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+from scipy import ndimage
+from scipy.linalg import solve_triangular
+
+from pymc_postbayes.changepoint.lines import Lines, filled, place_bends
+from pymc_postbayes.changepoint.vector import compiled
+
+_WANDERING = 0.25  # the share of points in unsteady segments from which a series is outlined
+_POINTS = 70  # the series counts as this many
+_FLOOR = 0.15  # a misfit below this share of the series' variance is hardly seen
+# The price in nats of a change, of one that the recursion found too, and of a slope.
+_CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 3.5
+_RESTLESS = 0.2  # how fast the learning rate falls as local wander grows against the whole range
+_VIEW = 250  # a jump is compared with this many points on each side
+_MOST_CANDIDATES = 400
+
+
+def revise(
+    z: np.ndarray, weights: np.ndarray, changes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the changes to report, and the outline's probability of a change at each point."""
+    x = np.column_stack([_tamed(*pair) for pair in zip(z.T, weights.T, strict=True)])
+    lines = [Lines.through(column, changes) for column in x.T]
+    steady = np.all([fit.steady for fit in lines], axis=0)
+    bounds, probability = np.concatenate([[0], changes, [len(x)]]), np.zeros(len(x))
+    placed = place_bends(x, changes, lines)
+    if np.diff(bounds)[~steady].sum() <= _WANDERING * len(x):
+        return placed, probability
+
+    shape, seen = np.column_stack([_shape(column) for column in x.T]), ~np.isnan(x)
+    jumps = _jumps(shape, changes)
+    firm = (steady[:-1] & steady[1:]) | (jumps > 1)
+    for fit in lines:
+        firm |= fit.steady[:-1] & fit.steady[1:] & (fit.gaps(changes) > 1.5)
+    price = np.full(len(x), np.inf)
+    price[:: max(len(x) // _MOST_CANDIDATES, min(len(x) // 150, 2)) + 1] = _CHANGE
+    price[np.repeat(steady, np.diff(bounds))] = np.inf
+    price[changes[~firm][np.argsort(-jumps[~firm])[:_MOST_CANDIDATES]]] = _SUPPORTED
+
+    rates, found = _learning_rates(shape, seen), list(placed[firm])
+    for start, stop in pairwise([0, *placed[firm], len(x)]):
+        part = slice(start, stop)
+        inner = 1 + np.flatnonzero(np.isfinite(price[part][1:]))
+        if len(inner):
+            at = np.concatenate([[0], inner, [stop - start]])
+            cost = _costs(shape[part], seen[part], at, rates, max(3, len(x) // 50))
+            cost[1:-1] += price[part][inner, None]
+            found.extend(start + at[_cheapest_path(cost)])
+            probability[start + inner] = _visits(cost)[1:-1]
+    return np.sort(np.array(found, dtype=int)), probability
+
+
+def _tamed(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Pull each outlier in between the good values on either side of it."""
+    good, bad = np.flatnonzero(weights > 0.5), np.flatnonzero(weights <= 0.5)
+    tamed = z.copy()
+    if len(good):
+        after = np.searchsorted(good, bad)
+        sides = z[good[np.maximum(after - 1, 0)]], z[good[np.minimum(after, len(good) - 1)]]
+        tamed[bad] = np.clip(z[bad], np.minimum(*sides), np.maximum(*sides))
+    return tamed
+
+
+def _shape(x: np.ndarray) -> np.ndarray:
+    """Return a column without its last spikes or gaps, with mean 0 and sd 1."""
+    smooth = ndimage.median_filter(filled(x), 3, mode="mirror")
+    return (smooth - smooth.mean()) / (smooth.std() or 1.0)
+
+
+def _jumps(shape: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Return a measure that exceeds 1 where a change jumps far beyond both steps and range nearby."""
+    sizes = np.empty(len(changes))
+    for i, change in enumerate(changes):
+        view = shape[max(change - _VIEW, 0) : change + _VIEW]
+        jump = np.abs(shape[change : change + 2].mean(0) - shape[max(change - 2, 0) : change].mean(0))
+        usual = np.maximum(0.7 * view.std(0), 8 * np.abs(np.diff(view, axis=0)).mean(0))
+        sizes[i] = np.max(jump / (usual + 1e-12))
+    return sizes
+
+
+def _learning_rates(shape: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Return each column's rate, which is lower if its local wander would explain its range."""
+    size, columns = shape.shape
+    lag = max(size // 30, min(3, (size - 1) // 2))
+    bends = np.abs(shape[2 * lag :] - 2 * shape[lag:-lag] + shape[: -2 * lag])
+    # The variance that a random walk with such bends would gain over the whole series.
+    walk = (1.4826 * np.median(bends, axis=0)) ** 2 / 2 * size / lag
+    # Columns tend to move together, so any number of them counts for at most two.
+    points = _POINTS * 2 / (columns + 1) / np.maximum(_RESTLESS * walk, 1)
+    return points / np.maximum(seen.sum(0), _POINTS // 4)
+
+
+def _costs(
+    shape: np.ndarray, seen: np.ndarray, at: np.ndarray, rates: np.ndarray, shortest: int
+) -> np.ndarray:
+    """Return the loss of the better of a level and a line, between each two candidates."""
+    first, last = np.nonzero(at - at[:, None] >= min(shortest, at[-1]))
+    t, total = np.linspace(-1, 1, len(shape)), np.zeros(len(first))
+    for x, there, rate in zip(shape.T, seen.T, rates, strict=True):
+        terms = there * np.array([np.ones(len(x)), t, x, t * t, t * x, x * x])
+        sums = np.zeros((6, len(at)))
+        sums[:, 1:] = np.add.reduceat(terms, at[:-1], axis=1).cumsum(1)
+        n, t1, x1, tt, tx, xx = sums.take(last, 1) - sums.take(first, 1)
+        share = 1 / np.maximum(n, 1)
+        flat = np.maximum(xx - x1 * x1 * share, 0)
+        sloped = np.maximum(flat - (tx - t1 * x1 * share) ** 2 / (np.abs(tt - t1 * t1 * share) + 1e-12), 0)
+        losses = rate / 2 * n * np.log1p(np.array([flat, sloped]) * (share / _FLOOR))
+        total += np.minimum(losses[0], losses[1] + _SLOPE * 2 / (len(rates) + 1))
+    cost = np.full((len(at), len(at)), np.inf)
+    cost[first, last] = total
+    return cost
+
+
+@compiled
+def _cheapest_path(cost: np.ndarray) -> np.ndarray:
+    """Return which candidates lie on the cheapest way from the first to the last, but for those."""
+    size = len(cost)
+    best, before, on_path = np.empty(size), np.empty(size, np.int64), np.empty(size, np.bool_)
+    for j in range(size):
+        best[j], before[j], on_path[j] = np.inf if j else 0.0, 0, False
+        for i in range(j):
+            if best[i] + cost[i, j] < best[j]:
+                best[j], before[j] = best[i] + cost[i, j], i
+    j = before[size - 1]
+    while j:
+        on_path[j], j = True, before[j]
+    return on_path
+
+
+def _visits(cost: np.ndarray) -> np.ndarray:
+    """Return the probability that a path passes each candidate, if its odds are exp(−cost)."""
+    system, ends = -np.exp(-cost), np.eye(len(cost))[[0, -1]]
+    forward = solve_triangular(system, ends[0], trans="T", unit_diagonal=True)
+    backward = solve_triangular(system, ends[1], unit_diagonal=True)
+    return forward * backward / backward[0]

@@ -1,0 +1,160 @@
+"""Predictive densities under a Gaussian on natural parameters, cut to their valid range.
+
+Each posterior is given by its precision J and by η = J × mean. Integrals are Gauss-Hermite rules in
+the logarithms of the positive parameters, centred at the mode. A rule's rows are the nodes and their
+weights for an integral without a Gaussian factor.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import roots_hermitenorm
+
+from pymc_postbayes.changepoint.vector import exp, inlined, log
+
+_LOG_2PI = math.log(2 * math.pi)
+_MOST_STEPS = 600  # Newton's steps grow by half each, and a value of 1e60 needs hundreds
+
+
+def hermite_rule(nodes: int) -> np.ndarray:
+    at, weights = roots_hermitenorm(nodes)
+    return np.array([at, weights * np.exp(at**2 / 2)])
+
+
+@inlined
+def log_ndtr(u: float) -> float:
+    """Return log Φ(u)."""
+    if u > 8.3:
+        return 0.0
+    if u > -20:
+        return math.log(0.5 * math.erfc(-u / math.sqrt(2)))
+    return math.log((1 - _mills_tail(u)) / -u) - 0.5 * (u * u + _LOG_2PI)
+
+
+@inlined
+def _mills_tail(u: float) -> float:
+    """Return 1 + u Φ(u) / φ(u) for u ≤ −20."""
+    r = 1 / (u * u)
+    return r * (1 - 3 * r * (1 - 5 * r * (1 - 7 * r * (1 - 9 * r * (1 - 11 * r * (1 - 13 * r))))))
+
+
+@inlined
+def known_variance(x: float, j: float, eta: float, variance: float) -> float:
+    spread = 1 / j + variance
+    return -0.5 * (_LOG_2PI + log(spread) + (x - eta / j) ** 2 / spread)
+
+
+@inlined
+def exponential(x: float, j: float, eta: float) -> float:
+    """Return the log of E[θ exp(−θx)], which has a closed form."""
+    sd = 1 / math.sqrt(j)
+    mean, u = eta * sd, (eta - x) * sd
+    if u <= -20:
+        body = math.log(_mills_tail(u)) - 0.5 * (mean * mean + _LOG_2PI)
+    else:
+        partial = math.exp(-0.5 * (u * u + _LOG_2PI)) + u * math.exp(log_ndtr(u))
+        body = math.log(partial) - 0.5 * x * sd * (u + mean)
+    return math.log(sd) + body - log_ndtr(mean)
+
+
+@inlined
+def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndarray) -> None:
+    """Add every slot's log density. θ₁ integrates out, which leaves the precision τ = θ₂."""
+    keep = slots.shape[1]
+    work = np.empty((9, keep))
+    v, a, z, lam, centre = work[0], work[1], work[2], work[3], work[4]
+    mode, width, peak, total = work[5], work[6], work[7], work[8]
+    for k in range(keep):
+        j11, j12, j22, eta1, eta2 = slots[0, k], slots[1, k], slots[2, k], slots[3, k], slots[4, k]
+        v[k] = 1 / j11
+        a[k], z[k], lam[k] = eta1 * v[k], x + j12 * v[k], j22 - j12 * j12 * v[k]
+        centre[k] = (eta2 - j12 * a[k]) / lam[k]
+    for k in range(keep):
+        b = lam[k] * centre[k] - 0.5 * z[k] * z[k]
+        root = math.sqrt(b * b + 6 * lam[k])
+        mode[k] = (b + root) / (2 * lam[k]) if b > 0 else 3 / (root - b)
+    # The slope of the log integrand is convex, so these steps rise to its root without passing it.
+    for _ in range(_MOST_STEPS):
+        moving = 0
+        for k in range(keep):
+            tau = mode[k]
+            r, pull = tau / (tau + v[k]), a[k] - tau * z[k]
+            tilt = pull * (a[k] + z[k] * (tau + 2 * v[k])) * r * r / (2 * tau)
+            slope = 2 - 0.5 * r + tilt - lam[k] * (tau - centre[k]) * tau
+            bend = 2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * r / tau + lam[k] * tau * tau
+            mode[k], width[k] = tau * (1 + slope / bend), bend
+            moving += slope * slope > 1e-3 * bend
+        if not moving:
+            break
+    for k in range(keep):
+        width[k], total[k] = 1 / math.sqrt(width[k]), 0.0
+        peak[k] = _exponent(mode[k], v[k], a[k], z[k], lam[k], centre[k])
+    for i in range(rule.shape[1]):
+        node, weight = rule[0, i], rule[1, i]
+        for k in range(keep):
+            ratio = exp(node * width[k])
+            tau = mode[k] * ratio
+            drop = min(_exponent(tau, v[k], a[k], z[k], lam[k], centre[k]) - peak[k], 700.0)
+            total[k] += weight * ratio * ratio * exp(drop) / math.sqrt(tau + v[k])
+    for k in range(keep):
+        root = math.sqrt(lam[k])
+        area = log(total[k] * width[k] * root * mode[k] * mode[k] + 1e-300)
+        log_density[k] += peak[k] + area - _LOG_2PI - log_ndtr(centre[k] * root)
+
+
+@inlined
+def _exponent(tau: float, v: float, a: float, z: float, lam: float, centre: float) -> float:
+    return -0.5 * ((tau * z - a) ** 2 / (tau + v) + lam * (tau - centre) ** 2)
+
+
+@inlined
+def gamma(x: float, slot: np.ndarray, rule: np.ndarray) -> float:
+    """Return the log density as a ratio of two integrals over shape a = θ₁ + 1 and rate b = θ₂."""
+    j11, j12, j22, log_x = slot[0], slot[1], slot[2], math.log(x)
+    eta1, eta2, ratio = slot[3] + j11, slot[4] + j12, -log_x
+    for power in (1.0, 0.0):
+        linear = eta1 + power * log_x, eta2 - power * x
+        ratio += (2 * power - 1) * _gamma_integral(j11, j12, j22, linear[0], linear[1], power, rule)
+    return ratio
+
+
+@inlined
+def _gamma_integral(
+    j11: float, j12: float, j22: float, eta1: float, eta2: float, power: float, rule: np.ndarray
+) -> float:
+    """Return log ∫∫ (bᵃ / Γ(a))^power exp(ηᵀθ − θᵀJθ / 2) dθ over positive θ = (a, b)."""
+    a, b, haa, hab, hbb = 1.0, _rate_mode(1 + power, eta2 - j12, j22), 1.0, 0.0, 1.0
+    for _ in range(_MOST_STEPS):
+        # The digamma function and its derivative, roughly: they only place the nodes.
+        psi, bend = math.log(a + 0.5) - 1 / a, 1 / (a + 0.5) + 1 / (a * a)
+        slope = 1 + a * (eta1 - j11 * a - j12 * b + power * (math.log(b) - psi))
+        haa, hab = 1 + a * a * (j11 + power * bend), a * (j12 * b - power)
+        hbb = 1 + power * a + j22 * b * b
+        curvature = haa - hab * hab / hbb
+        a *= 1 + min(max(slope / curvature, -0.5), 1.0)
+        b = _rate_mode(1 + power * a, eta2 - j12 * a, j22)
+        if slope * slope < 1e-6 * curvature:
+            break
+    width, peak, total = 1 / math.sqrt(haa - hab * hab / hbb), -np.inf, 0.0
+    for i in range(rule.shape[1]):
+        shape = a * exp(rule[0, i] * width)
+        order, linear = 1 + power * shape, eta2 - j12 * shape
+        rate = _rate_mode(order, linear, j22)
+        spread, inner = 1 / math.sqrt(order + j22 * rate * rate), 0.0
+        for n in range(rule.shape[1]):
+            s = rule[0, n] * spread
+            move = rate * (exp(s) - 1)
+            inner += rule[1, n] * exp(order * s - move * (order / rate + 0.5 * j22 * move))
+        height = order * log(rate) + rate * (linear - 0.5 * j22 * rate)
+        height += shape * (eta1 - 0.5 * j11 * shape) - (math.lgamma(shape) if power else 0.0)
+        term = height + log(rule[1, i] * shape * width * spread * inner)
+        top = max(peak, term)
+        peak, total = top, total * exp(peak - top) + exp(term - top)
+    return peak + log(total)
+
+
+@inlined
+def _rate_mode(order: float, linear: float, j: float) -> float:
+    """Return the b > 0 that maximises order × log b + linear × b − j b² / 2."""
+    root = math.sqrt(linear * linear + 4 * j * order)
+    return (linear + root) / (2 * j) if linear > 0 else 2 * order / (root - linear)
