@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.special import softmax
 
-from pymc_postbayes.changepoint import bank
+from pymc_postbayes.changepoint import bank, history
 from pymc_postbayes.changepoint.bank import Bank
-from pymc_postbayes.changepoint.model import SegmentModel
+from pymc_postbayes.changepoint.model import SegmentModel, middle
 
 _LENGTHS = np.arange(1, 700)
 _RHO_GRID = np.linspace(-0.98, 0.98, 99)
@@ -19,8 +19,8 @@ _RHO_GRID = np.linspace(-0.98, 0.98, 99)
 class Auto(SegmentModel):
     """Segments that may be flat, sloping, autocorrelated, wandering or counts. It has no settings.
 
-    Each segment's predictive density is the average, weighted by evidence, of twelve Gaussian
-    state-space models and a Poisson model. Each of those allows for spikes and short bursts. Their
+    Each segment's predictive density is the average, weighted by evidence, of sixteen Gaussian
+    state-space models and three laws of counts. Each allows for spikes and short bursts. Their
     priors come from the sizes of the last 21 differences, so units and offset do not matter.
 
     Examples
@@ -37,21 +37,24 @@ class Auto(SegmentModel):
         * np.minimum(_LENGTHS / 10, 1) ** 2
         * (_LENGTHS >= 4)
     )
-    keep: ClassVar[int] = 24
+    keep: ClassVar[int] = 20
     grace: ClassVar[int] = 5
     slot_axis: ClassVar[int] = 1
 
     def state(self, columns: int, keep: int) -> Bank:
-        return Bank(np.zeros((columns, bank.HISTORY)), np.zeros((columns, keep, bank.BLOCK)))
+        shapes = (columns, history.SIZE), (columns, columns), (columns, keep, bank.BLOCK)
+        return Bank(*map(np.zeros, shapes))
 
     def scale(self, column: int, values: np.ndarray) -> tuple[float, float]:
         """The scale only guards against overflow. A power of two keeps whole numbers exact."""
         sample = values[:1000]
-        origin = float(np.quantile(sample, 0.5, method="lower"))
-        step = np.quantile(np.abs(np.diff(sample / 2, append=origin / 2)), 0.5, method="lower")
+        origin = middle(sample)
+        step = middle(np.abs(np.diff(sample / 2, append=origin / 2)))
         return origin, math.ldexp(0.5, math.frexp(step or origin or 1.0)[1])
 
-    def prime(self, state: Bank, column: int, z: np.ndarray, scale: np.ndarray, ahead: bool) -> None:
+    def prime(
+        self, state: Bank, column: int, z: np.ndarray, scale: np.ndarray, ahead: bool
+    ) -> None:
         bank.prime(state, column, z, scale, ahead)
 
     def forecast(self, state: Bank, slot: int) -> tuple[np.ndarray, np.ndarray]:

@@ -44,7 +44,7 @@ def detect(
         h(n), the probability that a segment ends after its n-th point. A list starts at n = 1, and
         its last entry repeats. The default is 1/100, except that `Auto` has its own.
     keep : int, optional
-        How many run lengths stay in play: by default 24 for `Auto`, and otherwise 50. It does not
+        How many run lengths stay in play: by default 20 for `Auto`, and otherwise 50. It does not
         limit a segment's length.
     period : int, "auto" or None
         The number of points in a seasonal cycle, which is taken out first. With `Auto`, "auto"
@@ -85,6 +85,8 @@ def detect(
     )
     if isinstance(period, str) and period == "auto" and not automatic:
         period = None
+    if period is not None:
+        settings.model.check_season()
     periods, seasonal = _seasons(rows, period)
     adjusted = rows - seasonal
 
@@ -99,14 +101,18 @@ def detect(
 
     changes = _published_rule(*record) if rule == "published" else _most_probable(report)
     observed = np.flatnonzero(~np.isnan(rows).all(axis=1))
-    changes, outlined = _at_observed(changes, observed), np.zeros(size)
+    changes = _at_observed(changes, observed)
+    probabilities = _mass_near(begins, changes, observed)
     weights = start.single().replay(adjusted, changes)
     if rule == "auto" and automatic and len(observed) >= _FEWEST_TO_OUTLINE:
-        revised, outlined = outline.revise(scaled(adjusted, start.beam.scale.T), weights, changes)
-        if not np.array_equal(revised, changes):
-            changes = _at_observed(revised, observed)
+        z = scaled(adjusted, start.beam.scale.T)
+        standing, placed, outlined = outline.revise(z, weights, changes, begins)
+        if outlined.any() or not np.array_equal(placed, changes):
+            changes = placed
+            probabilities = np.maximum(
+                *(_mass_near(p, standing, observed) for p in (begins, outlined))
+            )
             weights = start.single().replay(adjusted, changes)
-    probabilities = np.maximum(*(_mass_near(p, changes, observed) for p in (begins, outlined)))
     return Segmentation(
         changepoints=changes,
         probabilities=probabilities,
@@ -125,7 +131,9 @@ def _seasons(rows: np.ndarray, period: Any) -> tuple[tuple[int | None, ...], np.
     """Return each column's period, and its seasonal part."""
     if period is None:
         return (None,) * rows.shape[1], np.zeros_like(rows)
-    if period != "auto" and not (isinstance(period, Integral) and 2 <= int(period) <= len(rows) / 3):
+    if period != "auto" and not (
+        isinstance(period, Integral) and 2 <= int(period) <= len(rows) / 3
+    ):
         raise ValueError(
             f'period must be "auto", None, or a whole number of points from 2 to a third of the '
             f"series' length, {len(rows)}, not {period!r}."

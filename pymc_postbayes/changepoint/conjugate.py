@@ -126,7 +126,13 @@ def _log_student(e: float, kappa: float, alpha: float, beta: float) -> float:
 
 @absorbs(Conjugate)
 def _absorb(
-    state: Conjugate, column: int, z: float, fresh: int, log_density: np.ndarray, weight: np.ndarray
+    state: Conjugate,
+    column: int,
+    z: float,
+    fresh: int,
+    parent: int,
+    log_density: np.ndarray,
+    weight: np.ndarray,
 ) -> None:
     prior, slots = state.prior, state.slots[column]
     mu, kappa, alpha, beta = slots[0], slots[1], slots[2], slots[3]

@@ -194,4 +194,6 @@ class Gamma(Family):
 
     def log_likelihood(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
         shape, rate = theta[0] + 1, theta[1]
-        return len(x) * (shape * (np.log(rate) + np.log(x).mean()) - gammaln(shape) - rate * x.mean())
+        return len(x) * (
+            shape * (np.log(rate) + np.log(x).mean()) - gammaln(shape) - rate * x.mean()
+        )

@@ -7,7 +7,7 @@ import numpy as np
 _BLOCKS = 8
 # The means of 8 blocks hold about 0.75 of a random walk's variance about its line, and 0.25 of that
 # of 250 points from an AR(1) process at 0.8.
-_STEADY_SHARE = 0.33
+_STEADY_SHARE = 0.3
 _SHORT, _SHORT_RHO = 64, 0.2  # blocks say little about a short segment, so it is judged by its ρ
 _TINY = 1e-300
 
@@ -22,6 +22,7 @@ class Lines:
     variance: np.ndarray
     rho: np.ndarray
     steady: np.ndarray  # whether the residuals forget their past well within the segment
+    settled: np.ndarray  # whether it is also long enough for that to be sure
 
     @classmethod
     def through(cls, x: np.ndarray, changes: np.ndarray) -> "Lines":
@@ -42,8 +43,9 @@ class Lines:
         block = of * _BLOCKS + (np.arange(len(t)) - edges[of]) * _BLOCKS // sizes[of]
         slow = mean((np.bincount(block, residual)[block] / np.bincount(block)[block]) ** 2)
         exact = variance <= 1e-24 * mean(x[t] ** 2)
-        steady = exact | (slow < _STEADY_SHARE * variance) | ((sizes < _SHORT) & (rho < _SHORT_RHO))
-        return cls(centre, level, slope, variance, rho, steady)
+        calm = exact | (slow < _STEADY_SHARE * variance)
+        steady = calm | ((sizes < _SHORT) & (rho < _SHORT_RHO))
+        return cls(centre, level, slope, variance, rho, steady, calm & (sizes >= 3 * _BLOCKS))
 
     def gaps(self, changes: np.ndarray) -> np.ndarray:
         """Return how far apart the two lines are at each change, in residual sds."""
@@ -59,15 +61,15 @@ def filled(x: np.ndarray) -> np.ndarray:
     return x if len(t) == len(x) else np.interp(np.arange(len(x)), t, x[t])
 
 
-def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines]) -> np.ndarray:
-    """Move each change of slope alone to where two joined lines fit best.
+def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines], vague: np.ndarray) -> np.ndarray:
+    """Move each vaguely placed change of slope alone to where two joined lines fit best.
 
     The recursion lets the level jump at every change, which leaves a bend's place much vaguer.
     """
-    possible = np.ones(len(changes), dtype=bool)
+    possible = vague.copy()
     for fit in lines:
         low, high = np.sort([fit.variance[:-1], fit.variance[1:]], axis=0)
-        possible &= fit.steady[:-1] & fit.steady[1:] & (high <= 3 * low)
+        possible &= (fit.steady[:-1] | fit.steady[1:]) & (high <= 3 * low)
         possible &= fit.gaps(changes) < np.maximum(2.5, 5 * fit.rho[1:])
     bounds = np.concatenate([[0], changes, [len(x)]])
     for i in np.flatnonzero(possible):
@@ -82,6 +84,7 @@ def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines]) -> np.nd
                 joined += _joined_squares(column) / long_run
                 apart += sizes @ fit.variance[i : i + 2] / long_run
                 flat += sizes @ [np.nanvar(side) for side in sides] / long_run
+        joined[np.isnan(x[start:stop]).all(axis=1)] = np.inf
         # The bend must do about as well as two free lines, and better than two levels.
         if joined.min() < min(apart + 6 * len(lines), flat - 4):
             bounds[i + 1] = start + np.argmin(joined)
@@ -96,7 +99,8 @@ def _joined_squares(x: np.ndarray) -> np.ndarray:
     departure = np.where(seen, x - x[seen].mean(), 0)
     residual = departure - seen * t * (t @ departure) / spread
     n, t1, t2, r0, r1 = (
-        np.cumsum(terms[::-1])[::-1] for terms in (seen, seen * t, seen * t**2, residual, residual * t)
+        np.cumsum(terms[::-1])[::-1]
+        for terms in (seen, seen * t, seen * t**2, residual, residual * t)
     )
     knot = t - 1
     total, cross = t1 - knot * n, t2 - knot * t1

@@ -57,6 +57,9 @@ class SegmentModel(ABC):
     def check(self, y: np.ndarray) -> None:  # noqa: B027
         """Refuse rows that the model cannot describe."""
 
+    def check_season(self) -> None:  # noqa: B027
+        """Refuse to have a seasonal pattern subtracted from the data."""
+
 
 def scaled(values: np.ndarray, scale: Any) -> np.ndarray:
     origin, unit = scale
@@ -64,15 +67,26 @@ def scaled(values: np.ndarray, scale: Any) -> np.ndarray:
         return np.clip((values - origin) / unit, -LARGEST, LARGEST)
 
 
+def middle(values: np.ndarray) -> float:
+    """Return the lower median, which is one of the values and so cannot overflow."""
+    at = (len(values) - 1) // 2
+    return float(np.partition(values, at)[at])
+
+
+def central_range(values: np.ndarray, tail: float) -> tuple[float, float]:
+    """Return the least and greatest of the values, without this share of them at each end."""
+    at = round(tail * (len(values) - 1))
+    low, high = np.partition(values, [at, -1 - at])[[at, -1 - at]]
+    return float(low), float(high)
+
+
 def mean_and_sd(values: np.ndarray) -> tuple[float, float]:
     """Return the mean and sd of all but the wildest values, with a positive sd for a constant."""
-    low, middle, high = np.quantile(values, [0.05, 0.5, 0.95], method="nearest")
-    if len(values) < 40:  # too few for those quantiles to exclude a spike
-        low, high = np.quantile(values, [0.2, 0.8], method="nearest")
-    unit = high / 2 - low / 2 or abs(middle) or 1.0
-    z = scaled(values, (middle, unit))
+    centre, (low, high) = middle(values), central_range(values, 0.05 if len(values) > 40 else 0.2)
+    unit = high / 2 - low / 2 or abs(centre) or 1.0
+    z = scaled(values, (centre, unit))
     z = z[np.abs(z) < (2 * _WILD if high > low else LARGEST)]
-    return middle + unit * z.mean(), unit * (z.std() or 1.0)
+    return centre + unit * z.mean(), unit * (z.std() or 1.0)
 
 
 def finite(value: Any, what: str, shape: tuple[int, ...] = ()) -> Any:

@@ -1,4 +1,4 @@
-"""The score-matching posterior: a Gaussian on one or two natural parameters, cut at lower bounds."""
+"""The score-matching posterior: a Gaussian on natural parameters, cut at their lower bounds."""
 
 from dataclasses import dataclass
 

@@ -12,9 +12,11 @@ from pymc_postbayes.changepoint.families import Exponential, Gamma, Gaussian, Ga
 from pymc_postbayes.changepoint.model import Hazard, SegmentModel
 from pymc_postbayes.changepoint.recursion import ALARM, LEADER, LOG_DENSITY, SEEN, WEIGHT
 from pymc_postbayes.changepoint.score_matching import ScoreMatching
+from pymc_postbayes.changepoint.season import Cycles
 from pymc_postbayes.changepoint.tracker import Settings, Tracker, checked_rows
 from pymc_postbayes.core import stored
 from pymc_postbayes.core.inputs import as_floats, count, positive
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.series import as_series
 from pymc_postbayes.weights import IMQ
 
@@ -52,8 +54,14 @@ class Detector:
     ----------
     model, hazard, keep
         As for `detect`.
+    period : int, optional
+        The number of points in a seasonal cycle. The pattern of the last seven cycles is taken out
+        of each new one, and the first three only teach it.
     threshold : float
         The probability that raises an alarm. A higher one gives fewer and later alarms.
+    patience : int, optional
+        The shortest delay of an alarm, so a burst of this many points raises none. It is 5 for
+        `Auto`, and otherwise 0.
     warmup : int
         How many values of each column only set its scale. They raise no alarm. A model with
         ``standardise=False`` and a fixed learning rate needs none, and ignores this.
@@ -79,16 +87,24 @@ class Detector:
         *,
         hazard: Hazard | None = None,
         keep: int | None = None,
+        period: int | None = None,
         threshold: float = 0.99,
+        patience: int | None = None,
         warmup: int = 20,
         columns: int | None = None,
     ) -> None:
         self._settings = Settings.of(model, hazard, keep, _LONGEST)
+        if period is not None:
+            self._settings.model.check_season()
         self._threshold, self._warmup = positive(threshold, "threshold"), count(warmup, "warmup")
         if self._threshold >= 1:
             raise ValueError(f"threshold is a probability, and must be below 1, not {threshold}.")
         if self._warmup < 5:
             raise ValueError(f"warmup must be at least 5 to give a scale, not {warmup}.")
+        wait = self._settings.model.grace if patience is None else patience
+        self._patience = wait and count(wait, "patience, unless it is 0,")
+        self._period = None if period is None else count(period, "period")
+        self._cycles: Cycles | None = None
         self._tracker: Tracker | None = None
         self._early: dict[int, list[float]] = {}  # the values of each column that is warming up
         if columns is not None:
@@ -153,6 +169,8 @@ class Detector:
             for column, values in self._early.items():
                 if values:
                     mean[column], variance[column] = np.mean(values), np.var(values)
+        if self._cycles is not None:
+            mean += self._cycles.ahead(self.seen)[0]
         return (mean.item(), variance.item()) if len(mean) == 1 else (mean, variance)
 
     def save(self, path: stored.PathLike) -> None:
@@ -161,13 +179,14 @@ class Detector:
         metadata = {
             "model": _described(settings.model),
             "keep": settings.keep,
+            "period": self._period,
             "threshold": self._threshold,
+            "patience": self._patience,
             "warmup": self._warmup,
             "columns": None if tracker is None else len(tracker.beam.scale),
             "early": list(self._early.items()),
         }
-        arrays = {} if tracker is None else tracker.arrays()
-        stored.save(path, _KIND, _FORMAT, metadata, arrays | {"hazard": settings.hazard})
+        stored.save(path, _KIND, _FORMAT, metadata, self._arrays() | {"hazard": settings.hazard})
 
     @classmethod
     def load(cls, path: stored.PathLike) -> "Detector":
@@ -177,13 +196,20 @@ class Detector:
         model, early = _rebuilt(options.pop("model")), options.pop("early")
         detector = cls(model, hazard=file.arrays["hazard"], **options)
         detector._early = dict(early)
-        if detector._tracker is not None:
-            for name, array in detector._tracker.arrays().items():
-                array[...] = file.arrays[name]
+        for name, array in detector._arrays().items():
+            array[...] = file.arrays[name]
         return detector
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        arrays = {} if self._tracker is None else self._tracker.arrays()
+        return arrays if self._cycles is None else arrays | vars(self._cycles)
 
     def _begin(self, columns: int) -> Tracker:
         tracker = self._tracker = Tracker.of(self._settings, columns)
+        tracker.beam.clock[recursion.PATIENCE] = self._patience
+        if self._period:
+            check_memory(40 * self._period * columns, "A season so long", "Lower period.")
+            self._cycles = Cycles(self._period, columns)
         for column in range(columns):
             if self._settings.model.needs_warmup:
                 self._early[column] = []
@@ -192,13 +218,22 @@ class Detector:
         return tracker
 
     def _advance(self, rows: np.ndarray) -> np.ndarray:
-        """Take the rows, or those up to the one that ends a column's warm-up, and report on each."""
+        """Take the rows, or those up to the end of a cycle or a warm-up, and report on each."""
         tracker = self._tracker or self._begin(rows.shape[1])
         if rows.shape[1] != len(tracker.beam.scale):
             raise ValueError(
                 f"Each point so far had {len(tracker.beam.scale)} value(s), but this has "
                 f"{rows.shape[1]}. Pass one point to update, or a series of them to extend."
             )
+        if self._cycles is None:
+            return self._absorb(tracker, rows)
+        seen = self.seen
+        pattern = self._cycles.ahead(seen)[: len(rows)]
+        report = self._absorb(tracker, rows[: len(pattern)] - pattern)
+        self._cycles.record(rows[: len(report)], seen)
+        return report
+
+    def _absorb(self, tracker: Tracker, rows: np.ndarray) -> np.ndarray:
         if not self._early:
             return tracker.run(rows, self._threshold)
         for column, values in self._early.items():

@@ -17,46 +17,59 @@ from pymc_postbayes.changepoint.vector import compiled
 
 _WANDERING = 0.25  # the share of points in unsteady segments from which a series is outlined
 _POINTS = 70  # the series counts as this many
-_FLOOR = 0.15  # a misfit below this share of the series' variance is hardly seen
+_FLOOR = 0.2  # a misfit below this share of the series' variance is hardly seen
 # The price in nats of a change, of one that the recursion found too, and of a slope.
-_CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 3.5
+_CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 4.5
 _RESTLESS = 0.2  # how fast the learning rate falls as local wander grows against the whole range
 _VIEW = 250  # a jump is compared with this many points on each side
+_SHARP = 0.8  # a change this likely to lie within 3 points of its place stays there
 _MOST_CANDIDATES = 400
 
 
 def revise(
-    z: np.ndarray, weights: np.ndarray, changes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the changes to report, and the outline's probability of a change at each point."""
+    z: np.ndarray, weights: np.ndarray, changes: np.ndarray, begins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the changes that stand, their best places, and the outline's version of `begins`.
+
+    `begins` is the probability that a segment starts at each point.
+    """
     x = np.column_stack([_tamed(*pair) for pair in zip(z.T, weights.T, strict=True)])
     lines = [Lines.through(column, changes) for column in x.T]
     steady = np.all([fit.steady for fit in lines], axis=0)
-    bounds, probability = np.concatenate([[0], changes, [len(x)]]), np.zeros(len(x))
-    placed = place_bends(x, changes, lines)
-    if np.diff(bounds)[~steady].sum() <= _WANDERING * len(x):
-        return placed, probability
+    unsteady, probability = np.repeat(~steady, np.diff([0, *changes, len(x)])), np.zeros(len(x))
+    if unsteady.mean() > _WANDERING:
+        changes, probability = _outline(x, changes, lines, unsteady)
+        lines = [Lines.through(column, changes) for column in x.T]
+    vague = np.convolve(begins, np.ones(7), "same")[changes] < _SHARP
+    return changes, place_bends(x, changes, lines, vague), probability
 
+
+def _outline(
+    x: np.ndarray, changes: np.ndarray, lines: list[Lines], unsteady: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Keep the changes that are beyond doubt, and cut each stretch between them into lines."""
     shape, seen = np.column_stack([_shape(column) for column in x.T]), ~np.isnan(x)
     jumps = _jumps(shape, changes)
-    firm = (steady[:-1] & steady[1:]) | (jumps > 1)
-    for fit in lines:
-        firm |= fit.steady[:-1] & fit.steady[1:] & (fit.gaps(changes) > 1.5)
+    settled = np.array([fit.settled[:-1] & fit.settled[1:] for fit in lines])
+    stepped = np.array([fit.gaps(changes) > 1.5 for fit in lines])
+    firm = settled.all(axis=0) | (settled & stepped).any(axis=0) | (jumps > 1)
     price = np.full(len(x), np.inf)
     price[:: max(len(x) // _MOST_CANDIDATES, min(len(x) // 150, 2)) + 1] = _CHANGE
-    price[np.repeat(steady, np.diff(bounds))] = np.inf
+    price[~unsteady | ~seen.any(axis=1)] = np.inf
     price[changes[~firm][np.argsort(-jumps[~firm])[:_MOST_CANDIDATES]]] = _SUPPORTED
 
-    rates, found = _learning_rates(shape, seen), list(placed[firm])
-    for start, stop in pairwise([0, *placed[firm], len(x)]):
+    probability = np.zeros(len(x))
+    rates, found = _learning_rates(shape, seen), list(changes[firm])
+    for start, stop in pairwise([0, *changes[firm], len(x)]):
         part = slice(start, stop)
         inner = 1 + np.flatnonzero(np.isfinite(price[part][1:]))
         if len(inner):
             at = np.concatenate([[0], inner, [stop - start]])
             cost = _costs(shape[part], seen[part], at, rates, max(3, len(x) // 50))
             cost[1:-1] += price[part][inner, None]
-            found.extend(start + at[_cheapest_path(cost)])
-            probability[start + inner] = _visits(cost)[1:-1]
+            if (chosen := _cheapest_path(cost)).any():
+                found.extend(start + at[chosen])
+                probability[start + inner] = _visits(cost)[1:-1]
     return np.sort(np.array(found, dtype=int)), probability
 
 
@@ -78,12 +91,14 @@ def _shape(x: np.ndarray) -> np.ndarray:
 
 
 def _jumps(shape: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Return a measure that exceeds 1 where a change jumps far beyond both steps and range nearby."""
+    """Return a size that exceeds 1 for a jump far beyond both the steps and the spread nearby."""
     sizes = np.empty(len(changes))
     for i, change in enumerate(changes):
         view = shape[max(change - _VIEW, 0) : change + _VIEW]
-        jump = np.abs(shape[change : change + 2].mean(0) - shape[max(change - 2, 0) : change].mean(0))
-        usual = np.maximum(0.7 * view.std(0), 8 * np.abs(np.diff(view, axis=0)).mean(0))
+        jump = np.abs(
+            shape[change : change + 2].mean(0) - shape[max(change - 2, 0) : change].mean(0)
+        )
+        usual = np.maximum(view.std(0), 8 * np.abs(np.diff(view, axis=0)).mean(0))
         sizes[i] = np.max(jump / (usual + 1e-12))
     return sizes
 
@@ -113,7 +128,9 @@ def _costs(
         n, t1, x1, tt, tx, xx = sums.take(last, 1) - sums.take(first, 1)
         share = 1 / np.maximum(n, 1)
         flat = np.maximum(xx - x1 * x1 * share, 0)
-        sloped = np.maximum(flat - (tx - t1 * x1 * share) ** 2 / (np.abs(tt - t1 * t1 * share) + 1e-12), 0)
+        sloped = np.maximum(
+            flat - (tx - t1 * x1 * share) ** 2 / (np.abs(tt - t1 * t1 * share) + 1e-12), 0
+        )
         losses = rate / 2 * n * np.log1p(np.array([flat, sloped]) * (share / _FLOOR))
         total += np.minimum(losses[0], losses[1] + _SLOPE * 2 / (len(rates) + 1))
     cost = np.full((len(at), len(at)), np.inf)

@@ -1,8 +1,8 @@
 """Predictive densities under a Gaussian on natural parameters, cut to their valid range.
 
 Each posterior is given by its precision J and by η = J × mean. Integrals are Gauss-Hermite rules in
-the logarithms of the positive parameters, centred at the mode. A rule's rows are the nodes and their
-weights for an integral without a Gaussian factor.
+the logarithms of the positive parameters, centred at the mode. A rule's rows are the nodes, and
+their weights for an integral without a Gaussian factor.
 """
 
 import math
@@ -81,7 +81,9 @@ def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndar
             r, pull = tau / (tau + v[k]), a[k] - tau * z[k]
             tilt = pull * (a[k] + z[k] * (tau + 2 * v[k])) * r * r / (2 * tau)
             slope = 2 - 0.5 * r + tilt - lam[k] * (tau - centre[k]) * tau
-            bend = 2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * r / tau + lam[k] * tau * tau
+            bend = (
+                2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * r / tau + lam[k] * tau * tau
+            )
             mode[k], width[k] = tau * (1 + slope / bend), bend
             moving += slope * slope > 1e-3 * bend
         if not moving:

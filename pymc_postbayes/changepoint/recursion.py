@@ -14,7 +14,7 @@ from numba.extending import overload
 from pymc_postbayes.changepoint.vector import OPTIONS, compiled, exp, inlined
 
 LARGEST = 1e60  # in scaled units; values are cut here, so that their fourth powers stay finite
-SEEN, FRESH, LAST_ALARM, GRACE = range(4)  # the entries of `Beam.clock`
+SEEN, FRESH, LEADING, LAST_ALARM, GRACE, PATIENCE = range(6)  # the entries of `Beam.clock`
 LOG_DENSITY, LEADER, PARENT, ALARM, WEIGHT = range(5)  # the columns of a report
 _SPARED = 1e300  # the rank of a hypothesis that must not be pruned
 
@@ -35,18 +35,24 @@ def new_beam(keep: int, grace: int, hazard: np.ndarray, columns: int) -> Beam:
     certain = np.where(np.arange(keep) == 0, 0.0, -np.inf)
     with np.errstate(divide="ignore"):
         table = np.column_stack([hazard, np.log(hazard), np.log1p(-hazard)])
-    clock = np.array([0, -1, 0, min(grace, keep // 2)], dtype=np.int64)
+    clock = np.array([0, -1, 0, 0, min(grace, keep // 2), 0], dtype=np.int64)
     start = np.zeros(keep, dtype=np.int64)
     return Beam(certain, certain.copy(), start, clock, table, np.full((columns, 2), np.nan))
 
 
 def absorb(
-    state: Any, column: int, z: float, fresh: int, log_density: np.ndarray, weight: np.ndarray
+    state: Any,
+    column: int,
+    z: float,
+    fresh: int,
+    parent: int,
+    log_density: np.ndarray,
+    weight: np.ndarray,
 ) -> None:
     """Give one column's scaled value, which may be NaN, to every slot.
 
-    Slot `fresh`, unless it is −1, first returns to the prior. Each slot adds its log predictive
-    density to `log_density`, and writes the weight that it gave the value.
+    Slot `fresh`, unless it is −1, first starts a segment after that of slot `parent`. Each slot
+    adds its log predictive density to `log_density`, and writes the weight that it gave the value.
     """
     raise NotImplementedError("absorb exists only in compiled code.")
 
@@ -57,7 +63,7 @@ def absorbs(kind: type) -> Callable[[Callable], Callable]:
     def register(function: Callable) -> Callable:
         @overload(absorb, jit_options=OPTIONS, strict=False)
         def choose(
-            state: Any, column: Any, z: Any, fresh: Any, log_density: Any, weight: Any
+            state: Any, column: Any, z: Any, fresh: Any, parent: Any, log_density: Any, weight: Any
         ) -> Any:
             return function if state.instance_class is kind else None
 
@@ -86,11 +92,12 @@ def run(
     for t in range(len(y)):
         for k in range(keep):
             log_density[k] = 0.0
-        log_unit = 0.0
+        log_unit, missing = 0.0, True
         for j in range(columns):
             z = _scaled(y[t, j], scale[j, 0], scale[j, 1])
-            absorb(state, j, z, clock[FRESH], log_density, weight[j])
-            log_unit += 0.0 if math.isnan(z) else math.log(scale[j, 1])
+            absorb(state, j, z, clock[FRESH], clock[LEADING], log_density, weight[j])
+            if not math.isnan(z):
+                log_unit, missing = log_unit + math.log(scale[j, 1]), False
         clock[SEEN] += 1
         report[t, LOG_DENSITY] = _reweigh(log_p, score, log_density, p) - log_unit
         for j in range(columns):
@@ -101,10 +108,10 @@ def run(
         if len(lengths):
             for k in range(keep):
                 probabilities[t, k], lengths[t, k] = p[k], clock[SEEN] - start[k]
-        leader = _largest(score)
+        leader = clock[LEADING] = _largest(score)
         report[t, LEADER] = start[leader]
         report[t, ALARM] = _alarm(start, p, leader, clock, threshold)
-        report[t, PARENT] = _branch(log_p, score, start, p, leader, clock, hazard)
+        report[t, PARENT] = _branch(log_p, score, start, p, missing, clock, hazard)
 
 
 @inlined
@@ -148,7 +155,7 @@ def _alarm(
     start: np.ndarray, p: np.ndarray, leader: int, clock: np.ndarray, threshold: float
 ) -> float:
     """Return the probability of a change since the last alarm if it warrants a new one, or 0."""
-    if start[leader] <= clock[LAST_ALARM]:
+    if not clock[LAST_ALARM] < start[leader] < clock[SEEN] - clock[PATIENCE]:
         return 0.0
     changed = 0.0
     for k in range(len(p)):
@@ -165,12 +172,13 @@ def _branch(
     score: np.ndarray,
     start: np.ndarray,
     p: np.ndarray,
-    leader: int,
+    missing: bool,
     clock: np.ndarray,
     hazard: np.ndarray,
 ) -> int:
-    """Put a new segment in the least probable slot, and return the best start for the one before."""
-    seen, grace, top = clock[SEEN], clock[GRACE], score[leader]
+    """Put a new segment in the least probable slot, and return the best start of the one before."""
+    seen, grace, leader = clock[SEEN], clock[GRACE], clock[LEADING]
+    top = score[leader]
     ending, best, parent, least, worst = 0.0, -np.inf, leader, np.inf, 0
     for k in range(len(p)):
         n = seen - start[k]
@@ -185,6 +193,8 @@ def _branch(
         rank = _SPARED if spared else log_p[k]
         if rank < least:
             least, worst = rank, k
+    if missing and grace and 0 <= clock[FRESH] != leader:
+        worst = clock[FRESH]  # starts within a gap are all alike, so the latest stands for them
     before = start[parent]
     log_p[worst], score[worst], start[worst], clock[FRESH] = math.log(ending), best, seen, worst
     return before
@@ -199,7 +209,7 @@ def replay(
     for t in range(len(y)):
         for j in range(y.shape[1]):
             z = _scaled(y[t, j], scale[j, 0], scale[j, 1])
-            absorb(state, j, z, np.int64(begins[t]) - 1, log_density, weight)
+            absorb(state, j, z, np.int64(begins[t]) - 1, np.int64(0), log_density, weight)
             weights[t, j] = math.nan if math.isnan(z) else weight[0]
 
 

@@ -50,7 +50,8 @@ class Segmentation:
     seasonal : ndarray
         The seasonal part that was taken out of the data.
     log_evidence : float
-        The sum of the log one-step predictive densities.
+        The sum of the log one-step predictive densities. `Auto` discounts its evidence, so its
+        value is not comparable with the other models'.
     learning_rates : ndarray or None
         Each column's learning rate, under `ScoreMatching`.
 
@@ -114,7 +115,8 @@ class Segmentation:
 
         `Auto` gives `level` (at the segment's middle), `slope` (for each step), `sigma` and `rho`,
         of a line with AR(1) noise through the points that are not outliers. The other models give
-        `level` and `sigma`, or `shape` and `rate`. A parameter that a column lacks is NaN.
+        `level` and `sigma`, or `shape` and `rate`. A parameter that a column lacks is NaN, and so
+        are those of `Auto` where a column has under 3 good values in a segment.
 
         Returns
         -------
@@ -128,7 +130,22 @@ class Segmentation:
         >>> fit.posterior["level"].median(["chain", "draw"]).values.round(-1)
         array([1100.,  850.])
         """
-        size, rng = count(draws, "draws") * count(chains, "chains"), np.random.default_rng(random_seed)
+        size = count(draws, "draws") * count(chains, "chains")
+        drawn = self._draw(size, np.random.default_rng(random_seed))
+        if all(np.isnan(values).all() for values in drawn.values()):
+            raise ValueError("No segment has the 3 good values that a line and its noise need.")
+        starts, names = self.series.index[[0, *self.changepoints]], self.series.columns
+        starts = starts.to_timestamp() if isinstance(starts, pd.PeriodIndex) else starts
+        coords: dict[str, Any] = {"segment": starts.to_flat_index().values}
+        if len(self.periods) == 1:
+            drawn = {name: values[..., 0] for name, values in drawn.items()}
+        else:
+            coords["column"] = list(range(len(self.periods)) if names is None else names)
+        dims, attrs = {name: [*coords] for name in drawn}, {"segment_model": repr(self._start.model)}
+        return as_datatree(drawn, chains=chains, dims=dims, coords=coords, attrs=attrs)
+
+    def _draw(self, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Return each parameter's draws, shaped as draw × segment × column."""
         rows = (self.series.values - self.seasonal).reshape(len(self.weights), -1)
         bounds, tracker = [0, *self.changepoints, len(rows)], self._start.single()
         shape = size, len(bounds) - 1, rows.shape[1]
@@ -145,17 +162,7 @@ class Segmentation:
                         drawn[name] = np.full(shape, np.nan)
                     shift = origin if name == "level" else 0.0
                     drawn[name][:, segment, column] = shift + values * unit ** _UNIT_POWERS[name]
-        starts = self.series.index[bounds[:-1]]
-        starts = starts.to_timestamp() if isinstance(starts, pd.PeriodIndex) else starts
-        coords: dict[str, Any] = {"segment": starts.to_flat_index().values}
-        if rows.shape[1] == 1:
-            drawn = {name: values[..., 0] for name, values in drawn.items()}
-        else:
-            coords["column"] = self.series.columns if self.series.columns is not None else range(shape[2])
-            coords["column"] = list(coords["column"])
-        dims = dict.fromkeys(drawn, list(coords))
-        attrs = {"segment_model": repr(tracker.model)}
-        return as_datatree(drawn, chains=chains, dims=dims, coords=coords, attrs=attrs)
+        return drawn
 
     def plot(self, figure: "Figure | None" = None) -> np.ndarray:
         """Draw the series with its changes and outliers, above the run-length probabilities.

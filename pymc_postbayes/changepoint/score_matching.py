@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -85,7 +85,7 @@ class ScoreMatching(SegmentModel):
         if not listed or not all(isinstance(family, Family) for family in listed):
             raise TypeError(
                 "family must be pb.changepoint.Gaussian(), GaussianMean(variance=...), "
-                f"Exponential() or Gamma(), or a list with one for each column, not {self.family!r}."
+                f"Exponential() or Gamma(), or a list of one for each column, not {self.family!r}."
             )
         if not isinstance(self.weight, IMQ):
             raise TypeError(f"weight must be a pb.weights.IMQ, not {self.weight!r}.")
@@ -102,15 +102,17 @@ class ScoreMatching(SegmentModel):
     def needs_warmup(self) -> bool:
         return self.standardise or self.learning_rate == "auto"
 
+    @property
+    def _families(self) -> tuple[Family, ...]:
+        return cast("tuple[Family, ...]", self.family)
+
     def _family(self, column: int) -> Family:
-        listed: Any = self.family
-        return listed[column % len(listed)]
+        return self._families[column % len(self._families)]
 
     def check(self, y: np.ndarray) -> None:
-        listed: Any = self.family
-        if len(listed) not in (1, y.shape[1]):
+        if len(self._families) not in (1, y.shape[1]):
             raise ValueError(
-                f"The model lists {len(listed)} families, but y has {y.shape[1]} columns."
+                f"The model lists {len(self._families)} families, but y has {y.shape[1]} columns."
             )
         for column, values in enumerate(y.T):
             family = self._family(column)
@@ -121,6 +123,13 @@ class ScoreMatching(SegmentModel):
                     f"which is impossible under {type(family).__name__}(). Use another family, or "
                     "set the value to NaN."
                 )
+
+    def check_season(self) -> None:
+        if any(family.is_positive for family in self._families):
+            raise ValueError(
+                "Taking out a season can leave negative values, which Exponential() and Gamma() "
+                "cannot describe. Divide the data by their seasonal pattern, and omit period."
+            )
 
     def state(self, columns: int, keep: int) -> Scored:
         settings = np.empty((columns, _PRIOR + 5))
@@ -205,7 +214,13 @@ def _loss_terms(settings: np.ndarray, x: float) -> tuple[float, float, float, fl
 
 @absorbs(Scored)
 def _absorb(
-    state: Scored, column: int, z: float, fresh: int, log_density: np.ndarray, weight: np.ndarray
+    state: Scored,
+    column: int,
+    z: float,
+    fresh: int,
+    parent: int,
+    log_density: np.ndarray,
+    weight: np.ndarray,
 ) -> None:
     settings, slots, keep = state.settings[column], state.slots[column], len(weight)
     if fresh >= 0:

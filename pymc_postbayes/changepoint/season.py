@@ -4,6 +4,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from pymc_postbayes.changepoint.lines import filled
+from pymc_postbayes.changepoint.model import central_range
 
 _LONGEST = 400
 _CYCLES = 4  # the fewest from which a pattern can be told, and how many on each side estimate it
@@ -11,29 +12,47 @@ _SAMPLE = 8192
 
 
 def find_period(z: np.ndarray) -> int | None:
-    """Return the lag at which the differences repeat, if there is one.
+    """Return the lag at which the series repeats itself, if there is one.
 
-    Differences are clipped, so that neither spikes nor evenly spaced changes count as a season.
+    Steps between neighbours show a sharp pattern. A smooth one needs longer steps, and those would
+    also take evenly spaced changes for a season, so a pattern that is mostly one jump is refused.
     """
-    steps = np.diff(filled(z)[np.argmax(~np.isnan(z)) :][:_SAMPLE])
-    longest = min(len(steps) // _CYCLES, _LONGEST)
-    if longest < 3:
+    z = filled(z[np.argmax(~np.isnan(z)) :][:_SAMPLE])
+    for span in (1, 4, 16, 64):
+        period = _repeat(z[span:] - z[:-span], span)
+        if period and span == 1:
+            return period
+        if period:
+            steps = np.median(np.diff(z)[: (len(z) - 1) // period * period].reshape(-1, period), 0)
+            pattern = np.cumsum(steps - steps.mean())
+            return period if np.abs(steps - steps.mean()).max() < 0.45 * np.ptp(pattern) else None
+    return None
+
+
+def _repeat(steps: np.ndarray, span: int) -> int | None:
+    """Return the first strong peak in the autocorrelation of the steps, clipped against spikes."""
+    longest, needed = (
+        min(len(steps) // _CYCLES, _LONGEST),
+        max(0.25, 4 * np.sqrt(span / (len(steps) + 1))),
+    )
+    if longest < 3 or needed > 1:
         return None
-    low, high = np.quantile(steps, [0.05, 0.95], method="nearest")
-    steps = np.clip(steps, low, high)
+    low, high = central_range(steps, 0.05)
     if low == high:
         return None
+    clipped = (np.clip(steps, low, high) - low) / (high - low)
     size = fft.next_fast_len(len(steps) + 2 * longest + 2, real=True)
-    power = np.abs(fft.rfft((steps - steps.mean()) / (high - low), size)) ** 2
-    covariance = fft.irfft(power, size)[: 2 * longest + 2]
-    acf, lags = covariance / covariance[0], np.arange(2, longest + 1)
+    covariance = fft.irfft(np.abs(fft.rfft(clipped - clipped.mean(), size)) ** 2, size)
+    acf, lags = covariance[: 2 * longest + 2] / covariance[0], np.arange(2, longest + 1)
     # A season is a peak above a trough, and is there again after two cycles.
     peaks = (acf[lags] > acf[lags - 1]) & (acf[lags] >= acf[lags + 1])
     rise = acf[lags] - np.maximum(np.minimum.accumulate(acf)[lags], 0)
     strength = np.minimum(rise, 1.5 * acf[2 * lags]) * peaks
-    if strength.max() < max(0.25, 4 / np.sqrt(len(steps))):
+    if strength.max() < needed:
         return None
-    return int(lags[np.argmax(strength > 0.8 * strength.max())])
+    rough = lags[np.argmax(strength > 0.8 * strength.max())]
+    near = lags[np.abs(lags - rough) <= 0.15 * rough]
+    return int(near[np.argmax(acf[near] + acf[2 * near])])
 
 
 def seasonal_part(z: np.ndarray, period: int) -> np.ndarray:
@@ -61,5 +80,40 @@ def _by_phase(departures: np.ndarray, missing: np.ndarray, period: int) -> np.nd
     others = first[:, None] + np.arange(width - 1)
     others += others >= (t // period)[:, None]
     at = others * period + (t % period)[:, None]
-    ranked, known = np.sort(np.where(missing, np.nan, departures)[at]), (~missing)[at].sum(axis=1)
-    return np.nan_to_num(ranked[t, (known - 1) // 2] + ranked[t, known // 2]) / 2
+    return np.nan_to_num(_median(np.where(missing, np.nan, departures)[at], axis=1)[:, 0])
+
+
+def _median(values: np.ndarray, axis: int) -> np.ndarray:
+    """Return the median of the values that are there, or NaN. NumPy's is slow, and warns."""
+    ranked, known = np.sort(values, axis), np.sum(~np.isnan(values), axis, keepdims=True)
+    low, high = (np.take_along_axis(ranked, at, axis) for at in ((known - 1) // 2, known // 2))
+    return low / 2 + high / 2
+
+
+class Cycles:
+    """A stream's last few cycles, and the pattern in them, which is taken out of the next."""
+
+    def __init__(self, period: int, columns: int) -> None:
+        self.recent = np.full((2 * _CYCLES - 1, period, columns), np.nan)
+        self.pattern = np.full((period, columns), np.nan)  # until three cycles have shown it
+
+    def ahead(self, seen: int) -> np.ndarray:
+        """Return the pattern from the next point to the end of its cycle."""
+        return self.pattern[seen % len(self.pattern) :]
+
+    def record(self, rows: np.ndarray, seen: int) -> None:
+        """Take the rows after the first `seen`, which do not pass the end of a cycle."""
+        period = len(self.pattern)
+        phase = seen % period
+        self.recent[-1, phase : phase + len(rows)] = rows
+        if phase + len(rows) < period:
+            return
+        # Median polish: each cycle has a level of its own, and the levels have a common drift.
+        pattern = _median(self.recent - _median(self.recent, axis=1), axis=0)
+        levels = _median(self.recent - pattern, axis=1)
+        drift = _median(np.diff(levels, axis=0), axis=0) / period
+        pattern = (_median(self.recent - levels, axis=0) - drift * np.arange(period)[:, None])[0]
+        known = np.sum(~np.isnan(self.recent), axis=0) >= 3
+        pattern -= np.sum(pattern, axis=0, where=known) / np.maximum(known.sum(axis=0), 1)
+        self.pattern[known] = pattern[known]
+        self.recent[:-1] = self.recent[1:]
