@@ -143,8 +143,11 @@ def _begin(
 ) -> None:
     """Start all kinds but one at the value z, which is known to within √doubt typical steps."""
     count_share = _COUNT_PRIOR if 0 <= count <= _LARGEST_COUNT and kept != KINDS else 0.0
+    total = 1.0  # a kind that fitted the last segment is likelier in this one
     for m in range(KINDS):
-        b[SHARE + m] = kinds.PRIOR[m] * (1 - count_share)
+        total += b[SHARE + m]
+    for m in range(KINDS):
+        b[SHARE + m] = (kinds.PRIOR[m] + b[SHARE + m]) / total * (1 - count_share)
         if m == kept:
             continue
         variance, noise = bend * bend / kinds.ROUGHNESS[m], kinds.NOISE_VARIANCE[m]

@@ -106,7 +106,7 @@ def detect(
     weights = start.single().replay(adjusted, changes)
     if rule == "auto" and automatic and len(observed) >= _FEWEST_TO_OUTLINE:
         z = scaled(adjusted, start.beam.scale.T)
-        standing, placed, outlined = outline.revise(z, weights, changes, begins)
+        standing, placed, outlined = outline.revise(z, weights, changes)
         if outlined.any() or not np.array_equal(placed, changes):
             changes = placed
             probabilities = np.maximum(

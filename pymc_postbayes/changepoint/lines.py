@@ -61,12 +61,12 @@ def filled(x: np.ndarray) -> np.ndarray:
     return x if len(t) == len(x) else np.interp(np.arange(len(x)), t, x[t])
 
 
-def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines], vague: np.ndarray) -> np.ndarray:
-    """Move each vaguely placed change of slope alone to where two joined lines fit best.
+def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines]) -> np.ndarray:
+    """Move each change of slope alone to where two joined lines fit best.
 
     The recursion lets the level jump at every change, which leaves a bend's place much vaguer.
     """
-    possible = vague.copy()
+    possible = np.ones(len(changes), dtype=bool)
     for fit in lines:
         low, high = np.sort([fit.variance[:-1], fit.variance[1:]], axis=0)
         possible &= (fit.steady[:-1] | fit.steady[1:]) & (high <= 3 * low)

@@ -22,17 +22,13 @@ _FLOOR = 0.2  # a misfit below this share of the series' variance is hardly seen
 _CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 4.5
 _RESTLESS = 0.2  # how fast the learning rate falls as local wander grows against the whole range
 _VIEW = 250  # a jump is compared with this many points on each side
-_SHARP = 0.8  # a change this likely to lie within 3 points of its place stays there
 _MOST_CANDIDATES = 400
 
 
 def revise(
-    z: np.ndarray, weights: np.ndarray, changes: np.ndarray, begins: np.ndarray
+    z: np.ndarray, weights: np.ndarray, changes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the changes that stand, their best places, and the outline's version of `begins`.
-
-    `begins` is the probability that a segment starts at each point.
-    """
+    """Return the changes that stand, their best places, and the outline's chance of each start."""
     x = np.column_stack([_tamed(*pair) for pair in zip(z.T, weights.T, strict=True)])
     lines = [Lines.through(column, changes) for column in x.T]
     steady = np.all([fit.steady for fit in lines], axis=0)
@@ -40,8 +36,7 @@ def revise(
     if unsteady.mean() > _WANDERING:
         changes, probability = _outline(x, changes, lines, unsteady)
         lines = [Lines.through(column, changes) for column in x.T]
-    vague = np.convolve(begins, np.ones(7), "same")[changes] < _SHARP
-    return changes, place_bends(x, changes, lines, vague), probability
+    return changes, place_bends(x, changes, lines), probability
 
 
 def _outline(
