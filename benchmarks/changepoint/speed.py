@@ -58,11 +58,18 @@ def speed(options):
     row("fast-bocpd", *(f"{t:.1f}" for t in theirs))
     for model in cp.Auto(), cp.Robust(), cp.ScoreMatching():
         build = partial(cp.Detector, model)
-        ours = times(partial(cp.detect, model=model), lambda y, build=build: build().extend(y), build)
+        ours = times(
+            partial(cp.detect, model=model), lambda y, build=build: build().extend(y), build
+        )
         cells = (f"{t:.1f} ({other / t:.1f}×)" for t, other in zip(ours, theirs, strict=True))
         row(f"`{type(model).__name__}()`", *cells)
 
-    race([(f"{name}, 100,000 points", "fast-bocpd", partial(calls, name)) for name in ("Auto", "Robust")])
+    race(
+        [
+            (f"{name}, 100,000 points", "fast-bocpd", partial(calls, name))
+            for name in ("Auto", "Robust")
+        ]
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         header("Points streamed through `Detector()`", "Seconds", "Peak memory, MB")
         for cells in pool.submit(long_stream).result():

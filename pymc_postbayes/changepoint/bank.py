@@ -39,8 +39,9 @@ class Bank(NamedTuple):
 def prime(bank: Bank, column: int, z: np.ndarray, scale: np.ndarray, ahead: bool) -> None:
     """Start every slot of a column from the values next to the first one that it will see."""
     history.fill(bank.history[column], z, scale, ahead)
-    values = scale[0] + scale[1] * z[: history.WINDOW]
-    count = middle(values) if (values % 1 == 0).all() else -1.0
+    near = z[: history.WINDOW]
+    whole = np.mean(near % max(1 / float(scale[1]), 1e-60) == 0) > 0.8
+    count = scale[0] + scale[1] * middle(near) if whole else -1.0
     _begin_series(bank.slots[column, 0], bank.history[column], count)
     bank.slots[column, 1:] = bank.slots[column, 0]
 
@@ -95,7 +96,7 @@ def _absorb(
     jump = z - past[history.LAST]
     history.refine(past, jump)
     step, bend, floor, cap = history.scales(past)
-    count, again = history.count(past, z), _cauchy(jump, 1.5 * step)
+    count, again = past[history.ORIGIN] + past[history.UNIT] * z, _cauchy(jump, 1.5 * step)
     history.remember(past, z, jump, step)
     rate = history.learning_rate(state.history, state.agreement, column)
     for k in range(len(slots)):
@@ -121,6 +122,11 @@ def _cauchy(e: float, scale: float) -> float:
 
 
 @inlined
+def _is_count(y: float) -> bool:
+    return 0 <= y < 1e15 and y == math.floor(y)
+
+
+@inlined
 def _best_kind(b: np.ndarray) -> int:
     """Return the most probable kind, or KINDS for the model of counts."""
     kind, best = KINDS, b[COUNT_SHARE]
@@ -142,7 +148,9 @@ def _begin(
     kept: int,
 ) -> None:
     """Start all kinds but one at the value z, which is known to within √doubt typical steps."""
-    count_share = _COUNT_PRIOR if 0 <= count <= _LARGEST_COUNT and kept != KINDS else 0.0
+    count_share = (
+        _COUNT_PRIOR if _is_count(count) and count <= _LARGEST_COUNT and kept != KINDS else 0.0
+    )
     total = 1.0  # a kind that fitted the last segment is likelier in this one
     for m in range(KINDS):
         total += b[SHARE + m]
@@ -158,7 +166,7 @@ def _begin(
         b[DOF + m], b[WEIGHT + m] = 1 + dof * kinds.FIRM[m], 1.0
         b[SQUARES + m], b[_PRESUMED + m] = (b[DOF + m] - 1) * variance, variance
     if kept != KINDS:
-        b[SHAPE], b[EXPOSURE], b[COUNT_WEIGHT] = max(count, 0.0) + 0.5, 1.0, 1.0
+        b[SHAPE], b[EXPOSURE], b[COUNT_WEIGHT] = (count if count_share else 0.0) + 0.5, 1.0, 1.0
         b[_COUNT_LAWS], b[_COUNT_LAWS + 1], b[_COUNT_LAWS + 2] = 0.6, 0.2, 0.2
     b[COUNT_SHARE], b[_WAITING] = count_share, 0.0
 
@@ -255,7 +263,7 @@ def _update(
 def _update_count(b: np.ndarray, count: float, unit: float, again: float) -> None:
     """The count model is Poisson, geometric or Bernoulli. All three learn from the same mean."""
     shape, exposure, poisson, geometric, bernoulli = b[SHAPE], b[EXPOSURE], 0.0, 0.0, 0.0
-    if count >= 0:
+    if _is_count(count):
         ways = math.lgamma(shape + count) - math.lgamma(shape) - math.lgamma(count + 1)
         poisson = exp(ways - shape * log(1 + 1 / exposure) - count * log(1 + exposure))
         geometric = exp(-count * log(1 + exposure / shape)) * exposure / (shape + exposure)
@@ -265,10 +273,10 @@ def _update_count(b: np.ndarray, count: float, unit: float, again: float) -> Non
     near, total = 0.0, 0.0
     for at, mass in enumerate((poisson, geometric, bernoulli)):
         near += b[_COUNT_LAWS + at] * mass
-        b[_COUNT_LAWS + at] *= mass + kinds.OUTLIER[0] * far
+        b[_COUNT_LAWS + at] *= mass + kinds.OUTLIER[0] * far + 1e-100
         total += b[_COUNT_LAWS + at]
     for at in range(3):
         b[_COUNT_LAWS + at] = b[_COUNT_LAWS + at] / total + 1e-100
     density, w = _weigh(0, b[COUNT_WEIGHT], near * unit, far * unit, again)
-    b[SHAPE], b[EXPOSURE], b[COUNT_WEIGHT] = shape + w * count, exposure + w, w
+    b[SHAPE], b[EXPOSURE], b[COUNT_WEIGHT] = shape + (w * count if w else 0.0), exposure + w, w
     b[COUNT_SHARE] *= density

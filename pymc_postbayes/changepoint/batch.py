@@ -1,5 +1,6 @@
 """Finding the changes in a whole series."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ _NO_ALARMS = 2.0  # a threshold that no probability reaches
 _LAG = 20  # of the published rule
 _NEAR = 5  # a changepoint's probability counts at least this many points on each side
 _FEWEST_TO_OUTLINE = 12
+_EARLY = 10
 
 
 def detect(
@@ -90,9 +92,7 @@ def detect(
     periods, seasonal = _seasons(rows, period)
     adjusted = rows - seasonal
 
-    tracker = Tracker.of(settings, columns)
-    for column, values in enumerate(adjusted.T):
-        tracker.prime(column, values[~np.isnan(values)], ahead=True)
+    tracker = Tracker.before(settings, adjusted)
     start = tracker.single()
     record = np.empty((size, settings.keep)), np.empty((size, settings.keep), dtype=np.int32)
     report = tracker.run(adjusted, _NO_ALARMS, record)
@@ -103,7 +103,7 @@ def detect(
     observed = np.flatnonzero(~np.isnan(rows).all(axis=1))
     changes = _at_observed(changes, observed)
     probabilities = _mass_near(begins, changes, observed)
-    weights = start.single().replay(adjusted, changes)
+    weights = _weights(settings, start, adjusted, changes)
     if rule == "auto" and automatic and len(observed) >= _FEWEST_TO_OUTLINE:
         z = scaled(adjusted, start.beam.scale.T)
         standing, placed, outlined = outline.revise(z, weights, changes)
@@ -112,7 +112,7 @@ def detect(
             probabilities = np.maximum(
                 *(_mass_near(p, standing, observed) for p in (begins, outlined))
             )
-            weights = start.single().replay(adjusted, changes)
+            weights = _weights(settings, start, adjusted, changes)
     return Segmentation(
         changepoints=changes,
         probabilities=probabilities,
@@ -146,6 +146,22 @@ def _seasons(rows: np.ndarray, period: Any) -> tuple[tuple[int | None, ...], np.
         if cycle := periods[-1]:
             seasonal[:, column] = scale[1] * season.seasonal_part(z, cycle)
     return tuple(periods), seasonal
+
+
+def _weights(settings: Settings, start: Tracker, y: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Return each value's weight in its segment."""
+    weights = start.single().replay(y, changes)
+    if isinstance(settings.model, Auto):
+        # It knows too little early in a segment, so those points are judged from the other side.
+        backward = np.ascontiguousarray(y[::-1])
+        reverse = Tracker.before(replace(settings, keep=1), backward).replay(
+            backward, len(y) - changes
+        )
+        bounds = np.array([0, *changes, len(y)])
+        early = bounds[:-1, None] + np.arange(_EARLY)
+        early = early[2 * early < (bounds[:-1] + bounds[1:])[:, None]]
+        weights[early] = reverse[::-1][early]
+    return weights
 
 
 def _most_probable(report: np.ndarray) -> np.ndarray:

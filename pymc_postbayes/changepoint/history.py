@@ -40,13 +40,6 @@ def fill(history: np.ndarray, z: np.ndarray, scale: np.ndarray, ahead: bool) -> 
 
 
 @inlined
-def count(history: np.ndarray, z: float) -> float:
-    """Return the value in its own units if it is a count, and otherwise −1."""
-    y = history[ORIGIN] + history[UNIT] * z
-    return y if 0 <= y < 1e15 and y == math.floor(y) else -1.0
-
-
-@inlined
 def _rounding(history: np.ndarray) -> float:
     return max(_ROUNDING * abs(history[LAST] + history[ORIGIN] / history[UNIT]), _TINY)
 

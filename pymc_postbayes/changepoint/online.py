@@ -247,7 +247,7 @@ class Detector:
         return report
 
 
-def _alarm(report: Any, position: int) -> Alarm:
+def _alarm(report: Any, position: Any) -> Alarm:
     return Alarm(int(report[LEADER]), int(position - report[LEADER]), float(report[ALARM]))
 
 

@@ -20,6 +20,7 @@ _POINTS = 70  # the series counts as this many
 _FLOOR = 0.2  # a misfit below this share of the series' variance is hardly seen
 # The price in nats of a change, of one that the recursion found too, and of a slope.
 _CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 4.5
+_DISREGARD = 0.95  # the share of those prices that is ignored in placing a change
 _RESTLESS = 0.2  # how fast the learning rate falls as local wander grows against the whole range
 _VIEW = 250  # a jump is compared with this many points on each side
 _MOST_CANDIDATES = 400
@@ -63,7 +64,7 @@ def _outline(
             cost = _costs(shape[part], seen[part], at, rates, max(3, len(x) // 50))
             cost[1:-1] += price[part][inner, None]
             if (chosen := _cheapest_path(cost)).any():
-                found.extend(start + at[chosen])
+                found.extend(start + at[_settle(cost, chosen, price[part][inner])])
                 probability[start + inner] = _visits(cost)[1:-1]
     return np.sort(np.array(found, dtype=int)), probability
 
@@ -118,9 +119,9 @@ def _costs(
     t, total = np.linspace(-1, 1, len(shape)), np.zeros(len(first))
     for x, there, rate in zip(shape.T, seen.T, rates, strict=True):
         terms = there * np.array([np.ones(len(x)), t, x, t * t, t * x, x * x])
-        sums = np.zeros((6, len(at)))
+        sums: np.ndarray = np.zeros((6, len(at)))
         sums[:, 1:] = np.add.reduceat(terms, at[:-1], axis=1).cumsum(1)
-        n, t1, x1, tt, tx, xx = sums.take(last, 1) - sums.take(first, 1)
+        n, t1, x1, tt, tx, xx = sums[:, last] - sums[:, first]
         share = 1 / np.maximum(n, 1)
         flat = np.maximum(xx - x1 * x1 * share, 0)
         sloped = np.maximum(
@@ -147,6 +148,19 @@ def _cheapest_path(cost: np.ndarray) -> np.ndarray:
     while j:
         on_path[j], j = True, before[j]
     return on_path
+
+
+def _settle(cost: np.ndarray, chosen: np.ndarray, prices: np.ndarray) -> np.ndarray:
+    """Move each change to its best place between its neighbours, with less regard for its price.
+
+    That the recursion found a change nearby says much about whether there is one, but little about
+    where the lines turn.
+    """
+    path = np.array([0, *np.flatnonzero(chosen), len(cost) - 1])
+    for i in range(1, len(path) - 1):
+        through = cost[path[i - 1], 1:-1] + cost[1:-1, path[i + 1]]
+        path[i] = 1 + np.argmin(through - _DISREGARD * prices)
+    return path[1:-1]
 
 
 def _visits(cost: np.ndarray) -> np.ndarray:

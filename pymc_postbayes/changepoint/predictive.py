@@ -140,19 +140,28 @@ def _gamma_integral(
     width, peak, total = 1 / math.sqrt(haa - hab * hab / hbb), -np.inf, 0.0
     for i in range(rule.shape[1]):
         shape = a * exp(rule[0, i] * width)
-        order, linear = 1 + power * shape, eta2 - j12 * shape
-        rate = _rate_mode(order, linear, j22)
-        spread, inner = 1 / math.sqrt(order + j22 * rate * rate), 0.0
-        for n in range(rule.shape[1]):
-            s = rule[0, n] * spread
-            move = rate * (exp(s) - 1)
-            inner += rule[1, n] * exp(order * s - move * (order / rate + 0.5 * j22 * move))
-        height = order * log(rate) + rate * (linear - 0.5 * j22 * rate)
-        height += shape * (eta1 - 0.5 * j11 * shape) - (math.lgamma(shape) if power else 0.0)
-        term = height + log(rule[1, i] * shape * width * spread * inner)
+        linear = eta2 - j12 * shape
+        term = log(rule[1, i] * shape * width) + shape * (eta1 - 0.5 * j11 * shape)
+        if power:
+            term += _rate_integral(1 + shape, linear, j22, rule) - math.lgamma(shape)
+        else:
+            term += 0.5 * (_LOG_2PI - log(j22) + linear * linear / j22)
+            term += log_ndtr(linear / math.sqrt(j22))
         top = max(peak, term)
         peak, total = top, total * exp(peak - top) + exp(term - top)
     return peak + log(total)
+
+
+@inlined
+def _rate_integral(order: float, linear: float, j: float, rule: np.ndarray) -> float:
+    """Return log ∫ b^(order − 1) exp(linear × b − j b² / 2) db over positive b."""
+    mode = _rate_mode(order, linear, j)
+    width, total = 1 / math.sqrt(order + j * mode * mode), 0.0
+    for i in range(rule.shape[1]):
+        s = rule[0, i] * width
+        move = mode * (exp(s) - 1)
+        total += rule[1, i] * exp(order * s - move * (order / mode + 0.5 * j * move))
+    return order * log(mode) + mode * (linear - 0.5 * j * mode) + log(width * total)
 
 
 @inlined

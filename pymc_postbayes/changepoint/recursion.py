@@ -100,15 +100,12 @@ def run(
                 log_unit, missing = log_unit + math.log(scale[j, 1]), False
         clock[SEEN] += 1
         report[t, LOG_DENSITY] = _reweigh(log_p, score, log_density, p) - log_unit
-        for j in range(columns):
-            mean = 0.0
-            for k in range(keep):
-                mean += p[k] * weight[j, k]
-            report[t, WEIGHT + j] = math.nan if math.isnan(y[t, j]) else min(mean, 1.0)
         if len(lengths):
             for k in range(keep):
                 probabilities[t, k], lengths[t, k] = p[k], clock[SEEN] - start[k]
         leader = clock[LEADING] = _largest(score)
+        for j in range(columns):
+            report[t, WEIGHT + j] = math.nan if math.isnan(y[t, j]) else min(weight[j, leader], 1.0)
         report[t, LEADER] = start[leader]
         report[t, ALARM] = _alarm(start, p, leader, clock, threshold)
         report[t, PARENT] = _branch(log_p, score, start, p, missing, clock, hazard)
@@ -207,10 +204,11 @@ def replay(
     """Run a state of one slot along a known segmentation, and record each value's weight."""
     log_density, weight = np.zeros(1), np.zeros(1)
     for t in range(len(y)):
+        fresh, parent = int(begins[t]) - 1, len(weight) - 1  # the one slot follows itself
         for j in range(y.shape[1]):
             z = _scaled(y[t, j], scale[j, 0], scale[j, 1])
-            absorb(state, j, z, np.int64(begins[t]) - 1, np.int64(0), log_density, weight)
-            weights[t, j] = math.nan if math.isnan(z) else weight[0]
+            absorb(state, j, z, fresh, parent, log_density, weight)
+            weights[t, j] = math.nan if math.isnan(z) else min(weight[0], 1.0)
 
 
 @compiled

@@ -58,10 +58,8 @@ class Segmentation:
     Examples
     --------
     >>> found = pb.changepoint.detect(pb.datasets.nile())
-    >>> found.summary().round(1)
-          position  probability
-    year
-    1899        28          1.0
+    >>> found.summary().round(1).to_dict("index")
+    {1899: {'position': 28, 'probability': 1.0}}
     """
 
     changepoints: np.ndarray
@@ -141,7 +139,10 @@ class Segmentation:
             drawn = {name: values[..., 0] for name, values in drawn.items()}
         else:
             coords["column"] = list(range(len(self.periods)) if names is None else names)
-        dims, attrs = {name: [*coords] for name in drawn}, {"segment_model": repr(self._start.model)}
+        dims, attrs = (
+            {name: [*coords] for name in drawn},
+            {"segment_model": repr(self._start.model)},
+        )
         return as_datatree(drawn, chains=chains, dims=dims, coords=coords, attrs=attrs)
 
     def _draw(self, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:

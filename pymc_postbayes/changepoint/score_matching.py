@@ -26,7 +26,7 @@ from pymc_postbayes.core.inputs import count, first, positive
 from pymc_postbayes.weights import IMQ
 
 _KIND, _RATE, _VARIANCE, _CENTRE, _WIDTH, _PRIOR = range(6)
-_MOST_NODES = 200
+_MOST_NODES = 300
 _SMALLEST = 1e-6  # the gamma loss has 1/x², and a smaller x would cancel the prior in rounding
 
 
@@ -58,8 +58,9 @@ class ScoreMatching(SegmentModel):
         raw values. `Exponential` and `Gamma` columns are only divided by their mean.
     window : int
         How many early values calibrate the rate. They should hold no change and no outlier.
-    nodes : int
-        The size of the quadrature rule for the predictive density.
+    nodes : int, optional
+        The size of the quadrature rule for the predictive density: 9, or 21 with a `Gamma`. Either
+        gives its logarithm to 0.01 or better.
 
     Examples
     --------
@@ -78,7 +79,7 @@ class ScoreMatching(SegmentModel):
     weight: IMQ = field(default_factory=IMQ)
     standardise: bool = True
     window: int = 100
-    nodes: int = 9
+    nodes: int | None = None
 
     def __post_init__(self) -> None:
         listed = tuple(self.family) if isinstance(self.family, list | tuple) else (self.family,)
@@ -90,7 +91,7 @@ class ScoreMatching(SegmentModel):
         if not isinstance(self.weight, IMQ):
             raise TypeError(f"weight must be a pb.weights.IMQ, not {self.weight!r}.")
         finite([self.weight.centre, self.weight.c], "The weight's centre and c", (2,))
-        if count(self.nodes, "nodes") > _MOST_NODES:
+        if self.nodes is not None and count(self.nodes, "nodes") > _MOST_NODES:
             raise ValueError(f"nodes must be at most {_MOST_NODES}, not {self.nodes}.")
         count(self.window, "window")
         object.__setattr__(self, "family", listed)
@@ -142,7 +143,8 @@ class ScoreMatching(SegmentModel):
             row[_CENTRE], row[_WIDTH] = self.weight.centre, self.weight.c
             row[_PRIOR:] = packed_prior(family)
         slots = np.repeat(settings[:, _PRIOR:, None], keep, axis=2)
-        return Scored(settings, predictive.hermite_rule(self.nodes), slots)
+        nodes = self.nodes or (21 if GAMMA in settings[:, _KIND] else 9)
+        return Scored(settings, predictive.hermite_rule(nodes), slots)
 
     def scale(self, column: int, values: np.ndarray) -> tuple[float, float]:
         mean, sd = mean_and_sd(values) if self.standardise else (0.0, 1.0)

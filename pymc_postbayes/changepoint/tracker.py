@@ -64,6 +64,14 @@ class Tracker:
         recursion.run(self.state, self.beam, y, threshold, report, *record)
         return report
 
+    @classmethod
+    def before(cls, settings: Settings, y: np.ndarray) -> "Tracker":
+        """Return a tracker whose scales and priors come from the rows that it is about to see."""
+        tracker = cls.of(settings, y.shape[1])
+        for column, values in enumerate(y.T):
+            tracker.prime(column, values[~np.isnan(values)], ahead=True)
+        return tracker
+
     def single(self) -> "Tracker":
         """Return a copy of the first slot alone, to run along a known segmentation."""
         state = type(self.state)(*(array.copy() for array in self.state))

@@ -2,16 +2,21 @@
 
 A call to the C library's exp or log forces a loop to take one hypothesis at a time. These are plain
 arithmetic, good to about 1e-15, and make the recursion several times faster.
+
+Numba's cache notices an edit only to the file of a `compiled` function. After editing what one
+calls, delete this package's __pycache__.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
+from numba.extending import register_jitable
 
-OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "nogil": True}
-compiled = njit(cache=True, **OPTIONS)
-inlined = njit(forceinline=True, **OPTIONS)
+OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract"}}
+compiled = njit(cache=True, nogil=True, **OPTIONS)
+inlined = register_jitable(forceinline=True, **OPTIONS)
 
 _LOG_2 = math.log(2)
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))

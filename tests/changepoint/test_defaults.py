@@ -36,7 +36,9 @@ def test_backgrounds(name, rng):
     sets = [spiked(rng, BACKGROUNDS[name](rng), 8 * (i % 2)) for i in range(30)]
     assert np.mean([len(changes(y)) for y in sets]) <= 0.2
     assert np.mean([matches([250], changes(y + 3 * LATE), 5) for y in sets]) >= 0.9
-    assert np.mean([matches([250], changes(y + 0.1 * LATE * (TIME - 250)), 20) for y in sets]) >= 0.9
+    assert (
+        np.mean([matches([250], changes(y + 0.1 * LATE * (TIME - 250)), 20) for y in sets]) >= 0.9
+    )
 
 
 UNCHANGED = {
@@ -48,7 +50,9 @@ UNCHANGED = {
     "weekly": lambda rng: WEEKEND + noise(rng),
     "weekly with holes": lambda rng: np.where(rng.random(500) < 0.2, np.nan, WEEKEND + noise(rng)),
     "burst": lambda rng: noise(rng) + 12 * (LATE & (TIME < 257)),
-    "long gap in a trend": lambda rng: np.where(abs(TIME - 250) < 120, np.nan, TIME / 20 + noise(rng)),
+    "long gap in a trend": lambda rng: np.where(
+        abs(TIME - 250) < 120, np.nan, TIME / 20 + noise(rng)
+    ),
     "copies of one column": lambda rng: noise(rng, 1) + 0.2 * noise(rng, 6),
 }
 CHANGED = {
@@ -101,9 +105,9 @@ def test_units_and_offset_do_not_matter(power, offset, sign):
 
 def test_weights_single_out_the_spikes(rng):
     y = noise(rng) + 5 * LATE
-    y[[0, 90, 91, 300]] += 15
+    y[[0, 90, 91, 252, 300]] += 15
     weights = cp.detect(y).weights
-    assert weights[[0, 90, 91, 300]].max() < 0.1
+    assert weights[[0, 90, 91, 252, 300]].max() < 0.1
     assert np.mean(weights > 0.5) > 0.97
 
 

@@ -53,7 +53,9 @@ def test_stored_checkpoint_opens():
 def test_output_does_not_depend_on_how_the_stream_is_cut(cuts, settings):
     y, single, chunked = stream(), cp.Detector(**settings), cp.Detector(**settings)
     expected = [alarm for row in y if (alarm := single.update(row).alarm)]
-    assert [alarm for part in np.split(y, sorted(cuts)) for alarm in chunked.extend(part)] == expected
+    assert [
+        alarm for part in np.split(y, sorted(cuts)) for alarm in chunked.extend(part)
+    ] == expected
     assert [alarm.changepoint for alarm in expected] == [120]
     assert np.array_equal(single.predict(), chunked.predict())
 
@@ -80,7 +82,9 @@ def test_alarm_follows_a_shift_but_not_a_burst(rng):
 @pytest.mark.parametrize("kind", ["trend", "counts", "season"])
 def test_predictions_are_calibrated(kind, rng):
     t = np.arange(1000)
-    truth = {"trend": 1e4 + 0.3 * t, "counts": np.full(1000, 2.0), "season": 9.0 * (t % 24 > 9)}[kind]
+    truth = {"trend": 1e4 + 0.3 * t, "counts": np.full(1000, 2.0), "season": 9.0 * (t % 24 > 9)}[
+        kind
+    ]
     y = rng.poisson(truth) if kind == "counts" else rng.normal(truth, 1.5)
     detector, predictions = cp.Detector(period=24 if kind == "season" else None), []
     detector.extend(y[:300])

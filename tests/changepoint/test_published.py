@@ -18,7 +18,10 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 FAMILIES = {
     "gaussian": [cp.Gaussian(prior_mean=(0, 1), prior_cov=(10, 4))],
     "gamma": [cp.Gamma(prior_mean=(0, 1), prior_cov=(10, 4))],
-    "exponential_x_gaussian": [cp.Exponential(), cp.Gaussian(prior_mean=(0, 0.5), prior_cov=(1, 1))],
+    "exponential_x_gaussian": [
+        cp.Exponential(),
+        cp.Gaussian(prior_mean=(0, 0.5), prior_cov=(1, 1)),
+    ],
     "diagonal_gaussian": [cp.Gaussian(prior_mean=(0, 1), prior_cov=(1, 1))] * 2,
 }
 
@@ -56,10 +59,12 @@ def test_posteriors_match_the_authors(name):
         slots = after(FAMILIES[name], case["omega"], case["data"][-int(length) :]).state.slots
         parts = [Natural.of(family, slots[j, :, 0]) for j, family in enumerate(FAMILIES[name])]
         assert_allclose(np.concatenate([part.mean for part in parts]), expected["mean"], atol=1e-9)
-        assert_allclose(linalg.block_diag(*(part.cov for part in parts)), expected["cov"], atol=1e-9)
+        assert_allclose(
+            linalg.block_diag(*(part.cov for part in parts)), expected["cov"], atol=1e-9
+        )
 
 
-@pytest.mark.parametrize(("nodes", "tolerance"), [(9, 6e-3), (200, 1e-9)])
+@pytest.mark.parametrize(("nodes", "tolerance"), [(9, 6e-3), (300, 1e-9)])
 def test_gaussian_predictive(nodes, tolerance):
     for length, x, expected in REFERENCE["predictive"]:
         tracker = after(FAMILIES["gaussian"], 0.2, REFERENCE["x"][60 - length :], nodes=nodes)
@@ -80,15 +85,17 @@ def test_exponential_predictive(x):
 @pytest.mark.parametrize("x", [0.2, 2.5, 12.0])
 def test_gamma_predictive(length, x):
     rows = REFERENCE["posteriors"]["gamma"]["data"][:length]
-    rough, fine = (after(FAMILIES["gamma"], 0.2, rows, nodes=nodes) for nodes in (9, 80))
+    rough, fine = (after(FAMILIES["gamma"], 0.2, rows, nodes=nodes) for nodes in (None, 80))
     posterior = Natural.of(FAMILIES["gamma"][0], rough.state.slots[0, :, 0])
     at, weights = np.polynomial.legendre.leggauss(150)
     shape, rate = np.meshgrid(22 * ((at + 1) / 2) ** 2, 14 * ((at + 1) / 2) ** 2)
-    mass = stats.multivariate_normal(posterior.mean, posterior.cov).pdf(np.dstack([shape - 1, rate]))
+    mass = stats.multivariate_normal(posterior.mean, posterior.cov).pdf(
+        np.dstack([shape - 1, rate])
+    )
     mass *= np.outer(weights * (at + 1), weights * (at + 1))
     expected = np.log(np.average(stats.gamma.pdf(x, shape, scale=1 / rate), weights=mass))
     assert log_predictive(fine, x) == pytest.approx(expected, abs=1e-3)
-    assert log_predictive(rough, x) == pytest.approx(expected, abs=0.03)
+    assert log_predictive(rough, x) == pytest.approx(expected, abs=0.01)
 
 
 def test_log_ndtr():
@@ -114,7 +121,9 @@ def test_calibrated_rate_minimises_the_closed_form_divergence(rng):
     mean = rates * np.sum(8 * (4 * u * x + 2 * x * u**2)) / precision
     bayes = 1 + 4 * len(x)
     divergence = np.log(precision) + bayes * (1 / precision + (mean - 4 * x.sum() / bayes) ** 2)
-    model = cp.ScoreMatching(cp.GaussianMean(variance=0.25), learning_rate="auto", standardise=False)
+    model = cp.ScoreMatching(
+        cp.GaussianMean(variance=0.25), learning_rate="auto", standardise=False
+    )
     assert_allclose(cp.detect(x, model).learning_rates, rates[divergence.argmin()], rtol=5e-3)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numba import njit
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -43,7 +44,9 @@ def test_against_enumeration(hazard, contamination):
     cuts, odds = np.array(list(product([0, 1], repeat=8))), []
     for cut in cuts:
         parts = list(pairwise([0, *np.flatnonzero(cut) + 1, 9]))
-        prior = np.prod([np.prod(1 - h[: b - a - 1]) * (h[b - a - 1] if b < 9 else 1) for a, b in parts])
+        prior = np.prod(
+            [np.prod(1 - h[: b - a - 1]) * (h[b - a - 1] if b < 9 else 1) for a, b in parts]
+        )
         odds.append(prior * np.exp(sum(segments[part][0] for part in parts)))
 
     found = cp.detect(y, cp.Robust(contamination=contamination, standardise=False), hazard=hazard)
@@ -58,15 +61,23 @@ def test_against_enumeration(hazard, contamination):
 def test_outline_paths_against_enumeration(rng):
     cost = np.where(np.triu(np.ones((7, 7)), 1), rng.exponential(2, (7, 7)) * np.arange(7), np.inf)
     paths = np.array([(1, *inner, 1) for inner in product([0, 1], repeat=5)])
-    totals = np.array([sum(cost[step] for step in pairwise(np.flatnonzero(path))) for path in paths])
+    totals = np.array(
+        [sum(cost[step] for step in pairwise(np.flatnonzero(path))) for path in paths]
+    )
     assert_allclose(outline._visits(cost), special.softmax(-totals) @ paths)
     assert (outline._cheapest_path(cost)[1:-1] == paths[totals.argmin()][1:-1]).all()
 
 
+@njit
+def exp_and_log(x, y):
+    return vector.exp(x), vector.log(y)
+
+
 @given(st.floats(-690, 690))
 def test_vector_functions(x):
-    assert vector.exp(x) == pytest.approx(np.exp(x), rel=2e-13, abs=0)
-    assert vector.log(np.exp(x)) == pytest.approx(x, rel=1e-14, abs=1e-14)
+    exp, log = exp_and_log(x, np.exp(x))
+    assert exp == pytest.approx(np.exp(x), rel=2e-13, abs=0)
+    assert log == pytest.approx(x, rel=1e-14, abs=1e-14)
 
 
 def test_a_segment_can_outlast_the_number_kept(rng):

@@ -22,10 +22,13 @@ def test_default_posterior_agrees_with_maximum_likelihood(rng):
     draws = found.sample(random_seed=0).posterior.to_dataset().squeeze("segment")
     good = np.where(found.weights > 0.5, y, np.nan)
     peer = sm.tsa.ARIMA(good, t, (1, 0, 0)).fit(cov_type="oim")
-    for name, estimate, error in zip(["level", "slope", "rho"], peer.params, peer.bse, strict=False):
+    for name, estimate, error in zip(
+        ["level", "slope", "rho"], peer.params, peer.bse, strict=False
+    ):
         assert draws[name].mean() == pytest.approx(estimate, abs=0.3 * error)
         assert draws[name].std() == pytest.approx(error, rel=0.15)
-    assert draws["sigma"].mean() == pytest.approx(3, rel=0.1)
+    *_, rho, innovation = peer.params
+    assert draws["sigma"].mean() == pytest.approx(np.sqrt(innovation / (1 - rho**2)), rel=0.02)
 
 
 def test_conjugate_posterior_has_the_closed_form(rng):
@@ -41,7 +44,9 @@ def test_conjugate_posterior_has_the_closed_form(rng):
 @pytest.fixture
 def monthly(rng):
     late, months = np.arange(120) >= 60, pd.period_range("2001-01", periods=120, freq="M")
-    table = pd.DataFrame({"sales": rng.normal(6 * late), "visits": rng.poisson(3 + 6 * late)}, months)
+    table = pd.DataFrame(
+        {"sales": rng.normal(6 * late), "visits": rng.poisson(3 + 6 * late)}, months
+    )
     table.iloc[30, 0] = 1e300
     return cp.detect(table)
 
