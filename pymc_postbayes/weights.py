@@ -1,17 +1,36 @@
-"""Weight functions for score matching and the kernel Stein discrepancy.
+"""Weight functions, for the losses, the Gaussian processes and the Kalman filters.
 
-A weight is any callable from y to w(y), written with operators and PyTensor functions. The losses
-use w², and differentiate it themselves.
+For a loss, a weight is any callable from y to w(y), written with operators and PyTensor functions.
+The losses use u = w², and differentiate it themselves. A filter centres each weight on its own
+prediction, so its weights are functions of the residual e = y − ŷ.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from pymc_postbayes.core.inputs import as_floats
+from pymc_postbayes.core.inputs import as_floats, positive
 
-__all__ = ["IMQ", "Constant"]
+__all__ = ["IMQ", "Constant", "Mahalanobis", "Masked", "Plateau", "ScoreMatching", "Threshold"]
+
+
+# The formulas, in ratio = residual² / c². They run on NumPy, in PyTensor and under Numba.
+
+
+def imq(ratio: Any) -> Any:
+    """Return the squared inverse multiquadric weight u."""
+    return 1 / (1 + ratio)
+
+
+def imq_slope(residual: Any, c_squared: Any, ratio: Any) -> Any:
+    """Return −∂ log u / ∂y for `imq`. Score matching moves y by this times the noise variance."""
+    return 2 * residual / c_squared * imq(ratio)
+
+
+def plateau(ratio: Any) -> Any:
+    """Return a u that is 1 out to c, and then falls as the fourth power of the residual."""
+    return (1 / np.maximum(ratio, 1.0)) ** 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +51,8 @@ class Constant:
 class IMQ:
     """The inverse multiquadric weight, w(y) = (1 + (y − centre)² / c²)^(−1/2).
 
-    It bounds an outlier's influence on a location, but leaves it some on a scale.
+    It bounds an outlier's influence on a location, but leaves it some on a scale. In a Kalman
+    filter it is u = 1 / (1 + eᵀe / c²), and `centre` stays 0.
 
     Parameters
     ----------
@@ -61,4 +81,108 @@ class IMQ:
             object.__setattr__(self, name, value if value.ndim else float(value))
 
     def __call__(self, y: Any) -> Any:
-        return (1 + ((y - np.asarray(self.centre)) / np.asarray(self.c)) ** 2) ** -0.5
+        return imq(((y - np.asarray(self.centre)) / np.asarray(self.c)) ** 2) ** 0.5
+
+
+@dataclass(frozen=True)
+class _Standardised:
+    """A filter's weight, of a distance that has no units."""
+
+    c: float | Literal["auto"] = "auto"
+    scale: Literal["noise", "predictive"] = "noise"
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        object.__setattr__(self, "c", positive(self.c, f"{name}'s c", "auto"))
+        if self.scale not in ("noise", "predictive"):
+            raise ValueError(
+                f'{name}\'s scale must be "noise" or "predictive", not {self.scale!r}.'
+            )
+
+
+@dataclass(frozen=True)
+class Mahalanobis(_Standardised):
+    """The filter weight u = 1 / (1 + D / c²), for a squared Mahalanobis distance D.
+
+    Parameters
+    ----------
+    c : float or "auto"
+        A distance, not its square. "auto" is the one that 1% of clean observations exceed.
+    scale : {"noise", "predictive"}, default "noise"
+        D is eᵀR⁻¹e, as published, or eᵀS⁻¹e for the predictive covariance S. Only the second can
+        tell an outlier from an uncertain prediction.
+
+    Examples
+    --------
+    >>> ssm = pb.kalman.StateSpace(F=1, H=1, Q=0, R=1, m0=0, P0=1)
+    >>> ssm.filter([4.0], weight=pb.weights.Mahalanobis(c=3)).weight.values
+    array([0.36])
+    """
+
+
+@dataclass(frozen=True)
+class Threshold(_Standardised):
+    """The filter weight u = 1 if D < c², and 0 otherwise. The arguments are as for `Mahalanobis`.
+
+    Examples
+    --------
+    >>> ssm = pb.kalman.StateSpace(F=1, H=1, Q=0, R=1, m0=0, P0=1)
+    >>> ssm.filter([4.0, 2.0], weight=pb.weights.Threshold(c=3)).weight.values
+    array([0., 1.])
+    """
+
+
+@dataclass(frozen=True)
+class Plateau(_Standardised):
+    """The filter weight u = min(1, c² / D)². The arguments are as for `Mahalanobis`.
+
+    Examples
+    --------
+    >>> ssm = pb.kalman.StateSpace(F=1, H=1, Q=0, R=1, m0=0, P0=3)
+    >>> ssm.filter([12.0], weight=pb.weights.Plateau(c=3)).weight.values
+    array([0.0625])
+    """
+
+    scale: Literal["noise", "predictive"] = "predictive"
+
+
+@dataclass(frozen=True)
+class ScoreMatching(_Standardised):
+    """The score-matching filter: the weight of `Mahalanobis`, with y moved by −R ∇ log u.
+
+    The shift makes the loss Fisher-consistent. The arguments are as for `Mahalanobis`.
+
+    Examples
+    --------
+    >>> ssm = pb.kalman.StateSpace(F=1, H=1, Q=0, R=1, m0=0, P0=3)
+    >>> ssm.filter([6.0], weight=pb.weights.ScoreMatching(c=3)).state_mean.values
+    array([[3.7]])
+    """
+
+    scale: Literal["noise", "predictive"] = "predictive"
+
+
+@dataclass(frozen=True)
+class Masked:
+    """The published weights of the ensemble filter, which zero the residuals that reach c.
+
+    Parameters
+    ----------
+    c : float
+        In the units of y.
+    per_member : bool, default False
+        Whether each member tests its own residual. Otherwise a sensor's root mean square over the
+        members decides for all of them.
+
+    Examples
+    --------
+    >>> model = pb.kalman.Ensemble(f=lambda x: x, h=1, Q=0.1, R=1, m0=0, P0=1)
+    >>> model.filter([0.5, 100.0], weight=pb.weights.Masked(c=8), random_seed=1).weight.values
+    array([1., 0.])
+    """
+
+    c: float
+    per_member: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "c", positive(self.c, "Masked's c"))

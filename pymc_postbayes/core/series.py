@@ -73,9 +73,22 @@ class Clock:
     @classmethod
     def of(cls, times: Any, what: str) -> "Clock":
         """Return the clock for these times, which starts at the earliest if they are dates."""
+        return cls.read(times, what)[0]
+
+    @classmethod
+    def read(cls, times: Any, what: str) -> tuple["Clock", np.ndarray]:
+        """Return that clock, and the times on it."""
         read = as_times(times, what)
         origin = read.min().isoformat() if isinstance(read, pd.DatetimeIndex) else None
-        return cls(_kind(read), origin)
+        clock = cls(_kind(read), origin)
+        return clock, read if isinstance(read, np.ndarray) else clock.numbers(read, what)
+
+    def labels(self, numbers: np.ndarray) -> Any:
+        """Undo `numbers`. Dates and durations come back to the nearest microsecond."""
+        if self.kind == "numbers":
+            return numbers
+        elapsed = pd.to_timedelta(np.rint(numbers * 86_400e6).astype(np.int64), unit="us")
+        return elapsed if self.origin is None else pd.Timestamp(self.origin) + elapsed
 
     def numbers(self, times: Any, what: str) -> np.ndarray:
         read = as_times(times, what)

@@ -9,5 +9,16 @@ from pymc_postbayes.gp.fitting import fit
 from pymc_postbayes.gp.rcgp import RCGP
 from pymc_postbayes.gp.regression import RegressionFit
 from pymc_postbayes.gp.result import Fit, load
+from pymc_postbayes.gp.series.fitting import fit_series
 
-__all__ = ["RCGP", "Fit", "RegressionFit", "expected_improvement", "fit", "load", "suggest", "ucb"]
+__all__ = [
+    "RCGP",
+    "Fit",
+    "RegressionFit",
+    "expected_improvement",
+    "fit",
+    "fit_series",
+    "load",
+    "suggest",
+    "ucb",
+]

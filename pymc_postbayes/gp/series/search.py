@@ -1,0 +1,173 @@
+"""Fitting a series' hyperparameters to its one-step predictions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import minimize
+
+from pymc_postbayes.gp.series import matern
+from pymc_postbayes.gp.series.grid import Grid
+from pymc_postbayes.gp.series.kernels import RESIDUAL, VARIANCE
+from pymc_postbayes.gp.series.process import GUARDED, PLAIN, Process, Weighting, gaps_of
+from pymc_postbayes.kalman.algebra import Array
+
+_POWER, _CAUTIOUS_POWER = 0.1, 0.4
+_OUTLIER = 3.5  # in leave-one-out standard deviations
+_FIRST_STEPS, _MOST_STEPS = 10_000, 200_000  # beyond these, more data hardly move the estimates
+_QUIETEST = 1e-10  # the least ratio of noise to signal variance that the filter resolves
+_PRIOR_SD = 4.0  # of each log hyperparameter: it only settles what the data leave open
+
+
+@dataclass(frozen=True, eq=False)
+class Hyperparameters:
+    """NaN marks what is to be fitted."""
+
+    ls: float
+    eta: float
+    sigma: float
+    ls_sites: Array
+
+    @classmethod
+    def of(cls, vector: Array) -> "Hyperparameters":
+        return cls(vector[0], vector[1], vector[2], vector[3:])
+
+    @property
+    def vector(self) -> Array:
+        return np.r_[self.ls, self.eta, self.sigma, self.ls_sites]
+
+    def process(self, sites: Array | None, orders: tuple[int, int]) -> Process:
+        K = (
+            np.ones((1, 1))
+            if sites is None
+            else matern.correlation(sites, sites, orders[1], self.ls_sites)
+        )
+        noise = max(self.sigma**2, 1e-4 * _QUIETEST * self.eta**2)
+        return Process(orders[0], self.ls, self.eta**2 * K, noise)
+
+
+def search(
+    grid: Grid, orders: tuple[int, int], given: Hyperparameters, is_robust: bool
+) -> Hyperparameters:
+    """Fit what is not given, to values from which the prior mean has been removed."""
+    y = grid.values
+    if not np.isnan(given.vector).any():
+        return given
+    if (found := np.count_nonzero(~np.isnan(y))) < 4:
+        raise ValueError(
+            f"y has {found} observation(s), too few to fit hyperparameters. Pass ls, eta and sigma."
+        )
+    space = _Space(grid, orders, given, is_robust)
+    times, values = _subset(grid.times, y, _FIRST_STEPS)
+    power, weighting = (_CAUTIOUS_POWER, Weighting(4.0, True)) if is_robust else (0.0, PLAIN)
+    cost = space.cost(times, values, power, weighting)
+    theta = space.descend(cost, min(space.starts, key=cost), values)
+    if not is_robust:
+        times, values = _subset(grid.times, y, _MOST_STEPS)
+        return space.read(space.descend(space.cost(times, values, 0.0, PLAIN), theta, values))
+
+    for most in (_FIRST_STEPS, _MOST_STEPS):
+        times, values = _subset(grid.times, y, most)
+        process = space.read(theta).process(grid.sites, orders)
+        left_out = process.recentre(gaps_of(times), values).left_out
+        is_outlier = np.abs(left_out[RESIDUAL]) > _OUTLIER * np.sqrt(left_out[VARIANCE])
+        values = np.where(is_outlier, np.nan, values)
+        theta = space.descend(space.cost(times, values, _POWER, GUARDED), theta, values)
+    return space.read(theta)
+
+
+class _Space:
+    """The free hyperparameters as a vector θ of logarithms, relative to the data's own scales."""
+
+    def __init__(
+        self, grid: Grid, orders: tuple[int, int], given: Hyperparameters, is_robust: bool
+    ) -> None:
+        self._sites, self._orders, self._given = grid.sites, orders, given.vector
+        self._free = np.isnan(self._given)
+        gaps = np.diff(grid.times)
+        gap = np.median(gaps[gaps > 0]) if gaps.any() else 1.0
+        span = max(grid.times[-1] - grid.times[0], gap)
+        sample = _subset(grid.times, grid.values, _FIRST_STEPS)[1].T.ravel()
+        sample = sample[~np.isnan(sample)]
+        changes = np.abs(np.diff(sample))
+        spread = _typical(np.abs(sample)) if is_robust else np.std(sample) or 1.0
+        roughness = _typical(changes) / np.sqrt(2) / spread if changes.any() else 1.0
+        self._rounding = _rounding_sd(changes)
+        widths = np.empty(0) if grid.sites is None else np.ptp(grid.sites, axis=0)
+        self._units = np.r_[np.sqrt(gap * span), spread, 1.0, np.where(widths > 0, widths / 2, 1)]
+
+        reach, others = np.log(span / gap) / 2, np.zeros(len(widths))
+        lower = np.r_[-reach - 1, -10, np.log(_QUIETEST) / 2, others - 7]
+        upper = np.r_[reach + 7, 15, 10, others + 7]
+        self._bounds = np.c_[lower, upper][self._free]
+        self._centre = np.r_[0, 0, -1, others][self._free]
+        starts = [
+            np.r_[ls, eta, np.log(roughness) - eta + noise, others]
+            for ls in np.linspace(-reach + 1, reach, 6)
+            for eta, noise in ((0, 0), (0, -2), (-1.5, 0))
+        ]
+        self.starts = list(np.unique(np.clip(starts, lower, upper)[:, self._free], axis=0))
+
+    def read(self, theta: Array) -> Hyperparameters:
+        values = self._given.copy()
+        values[self._free] = np.exp(theta) * self._units[self._free]
+        found = Hyperparameters.of(values)
+        if not self._free[2]:
+            return found
+        return replace(found, sigma=np.hypot(found.sigma * found.eta, self._rounding))
+
+    def cost(
+        self, times: Array, y: Array, power: float, weighting: Weighting
+    ) -> Callable[[Array], float]:
+        """Return the γ-divergence score of the predictions, which is the log score at power 0.
+
+        Unlike the density-power score, it is not biased by the share of remote outliers.
+        """
+        gaps, present = gaps_of(times), np.flatnonzero(~np.isnan(y))
+
+        def per_observation(theta: Array) -> float:
+            process = self.read(theta).process(self._sites, self._orders)
+            scored = process.predictions(gaps, y, weighting)[1].reshape(2, -1)
+            residual, variance = scored.take(present, axis=1)
+            variance = np.maximum(variance, process.noise)
+            with np.errstate(over="ignore"):
+                losses = (
+                    np.log(variance / self._units[1] ** 2) + (1 + power) * residual**2 / variance
+                )
+            losses = np.minimum(losses, 1e300 / len(present)) / 2
+            if power:
+                rate, least = power / (1 + power), losses.min()
+                loss = least - np.log(np.mean(np.exp(rate * (least - losses)))) / rate
+            else:
+                loss = losses.mean()
+            return loss + np.sum((theta - self._centre) ** 2) / (2 * _PRIOR_SD**2 * len(present))
+
+        return per_observation
+
+    def descend(self, cost: Callable[[Array], float], start: Array, y: Array) -> Array:
+        options = {"eps": 1e-5, "ftol": 1e-3 / np.count_nonzero(~np.isnan(y)), "gtol": 1e-8}
+        return minimize(cost, start, method="L-BFGS-B", bounds=self._bounds, options=options).x
+
+
+def _typical(sizes: Array) -> float:
+    """Return the standard deviation that the median of the sizes above zero suggests."""
+    return 1.4826 * float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+
+
+def _rounding_sd(changes: Array) -> float:
+    """Return the noise of rounding. Without it, tied values would draw σ to zero."""
+    moves = np.sort(changes[changes > 0])
+    repeated = moves[2:][moves[2:] < 1.0001 * moves[:-2]]  # one spike makes two equal moves
+    is_rounded = len(moves) < 0.95 * len(changes) and len(repeated) > 0
+    return repeated[0] / np.sqrt(12) if is_rounded else 0.0
+
+
+def _subset(times: Array, y: Array, most: int) -> tuple[Array, Array]:
+    """Keep about `most` values: stretches for the short scales, and a spread for the long."""
+    steps = max(most // y.shape[1], 200)
+    if len(times) <= steps:
+        return times, y
+    position = np.arange(len(times))
+    keep = position % (len(times) // 10) < steps // 15
+    keep[:: 3 * len(times) // steps] = True
+    return times[keep], y[keep]

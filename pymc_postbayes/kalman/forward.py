@@ -1,0 +1,183 @@
+"""The filter's loop. Batch, online, extended and ensemble filtering all call it."""
+
+import numpy as np
+
+from pymc_postbayes.kalman import weighing as w
+from pymc_postbayes.kalman.algebra import Array, copy, inlined, kernel, padded, transpose
+from pymc_postbayes.kalman.algebra import vector_product as affine
+from pymc_postbayes.kalman.lanes import compact, matrices
+from pymc_postbayes.kalman.step import (
+    SLOTS,
+    condition,
+    factor,
+    is_delicate,
+    predict,
+    project,
+    recondition,
+    whiten,
+)
+
+WEIGHT, PREDICTED_MEAN, PREDICTED_VAR = range(3)  # the planes of `by_sensor`
+LEAST_WEIGHT, LOG_LIKELIHOOD, RESET = range(3)  # the planes of `by_step`
+FINISHED = -1
+
+_FT, _Q, _P, _GAIN, _SCRATCH = range(w.TRIAL + 1, w.TRIAL + 6)
+_MEAN, _PRIOR_MEAN, _STATE_OFFSET, _SENSOR_OFFSET, _EXPECTED = range(w.WHITE + 1, w.WHITE + 6)
+_LARGEST = 1e150  # a residual is cut here, so that its square is finite
+
+
+@inlined
+def fetch(out: Array, stack: Array, t: int, transposed: bool) -> None:
+    """Copy step t's matrix from a stack that has one for each step, or one for all."""
+    compact()
+    matrix = stack[t if len(stack) > 1 else 0]
+    if transposed:
+        transpose(out, matrix, matrix.shape[0], matrix.shape[1])
+    else:
+        copy(out, matrix, matrix.shape[0], matrix.shape[1])
+
+
+@inlined
+def _log_density(precision: Array, length: float, d: int) -> float:
+    compact()
+    total = -length
+    for j in range(d):
+        if precision[0, j] > 0:
+            total += np.log(precision[0, j] / (2 * np.pi))
+    return total / 2
+
+
+@kernel
+def run_filter(
+    y: Array,  # series × step × sensor
+    F: Array,  # this and the next five are stacks for `fetch`
+    H: Array,
+    Q: Array,
+    R: Array,
+    state_offset: Array,
+    sensor_offset: Array,
+    m0: Array,
+    P0: Array,
+    rule: Array,
+    gates: Array,  # squared distances by number of sensors: the default's, and the rule's
+    memory: Array,
+    means: Array,
+    covs: Array,
+    jumps: Array,
+    by_sensor: Array,
+    by_step: Array,
+    space: Array,
+) -> int:
+    """Update `memory`, and fill the five arrays after it.
+
+    Returns FINISHED, or the step at which a value is infinite, having changed nothing for it.
+    Where by_step[RESET] is set on entry, `jumps` holds process variances to add at that step. Where
+    the filter resets, it sets both, the first to the number of steps since the jump.
+    """
+    compact()
+    n, d = len(P0), y.shape[2]
+    side = padded(max(n, d))
+    squares = matrices(space, 0, SLOTS, side, side)
+    rows = matrices(space, squares.size, SLOTS, 1, side)
+    roots = matrices(space, squares.size + rows.size, 3, 2 * side, side)
+    Ft, Ht, noise, S = squares[_FT], squares[w.HT], squares[w.NOISE], squares[w.PREDICTIVE]
+    P, prior, cross, gain = squares[_P], squares[w.PRIOR], squares[w.CROSS], squares[_GAIN]
+    Linv, reduced, scratch = squares[w.LINV], squares[w.REDUCED], squares[_SCRATCH]
+    m, prior_mean, expected, e = rows[_MEAN], rows[_PRIOR_MEAN], rows[_EXPECTED], rows[w.RESIDUAL]
+    extra, precision, v = rows[w.EXTRA], rows[w.PRECISION], rows[w.WHITE]
+    is_given = rule[w.SHAPE] > w.AUTO
+
+    for s in range(y.shape[0]):
+        copy(m, m0, 1, n)
+        copy(P, P0, n, n)
+        runs = memory[s]
+        for t in range(y.shape[1]):
+            if t == 0 or len(F) > 1:
+                fetch(Ft, F, t, True)
+            if t == 0 or len(H) > 1:
+                fetch(Ht, H, t, True)
+            if t == 0 or len(Q) > 1:
+                fetch(squares[_Q], Q, t, False)
+            if t == 0 or len(R) > 1 or is_given:
+                fetch(noise, R, t, False)
+            if t == 0 or len(state_offset) > 1:
+                fetch(rows[_STATE_OFFSET], state_offset, t, False)
+            if t == 0 or len(sensor_offset) > 1:
+                fetch(rows[_SENSOR_OFFSET], sensor_offset, t, False)
+
+            affine(prior_mean, rows[_STATE_OFFSET], m, Ft, n, n)
+            predict(prior, P, Ft, squares[_Q], scratch, n)
+            has_jumped = by_step[RESET, s, t] > 0
+            if has_jumped:
+                for i in range(n):
+                    prior[i, i] += jumps[s, t, i]
+            affine(expected, rows[_SENSOR_OFFSET], prior_mean, Ht, n, d)
+            project(cross, S, prior, Ht, noise, n, d)
+
+            for j in range(d):
+                if np.isinf(y[s, t, j]) or not np.isfinite(expected[0, j] + S[j, j]):
+                    return t
+
+            present, mild, is_far, is_due = 0, 0, False, False
+            for j in range(d):
+                by_sensor[PREDICTED_MEAN, s, t, j] = expected[0, j]
+                by_sensor[PREDICTED_VAR, s, t, j] = S[j, j]
+                is_present = not np.isnan(y[s, t, j])
+                residual = min(max(y[s, t, j] - expected[0, j], -_LARGEST), _LARGEST)
+                e[0, j] = residual if is_present else 0.0
+                extra[0, j] = rows[w.ABSENT, 0, j] = 0.0 if is_present else np.inf
+                rows[w.U, 0, j] = 1.0
+                present += is_present
+                mild += w.is_mild(e[0, j], S[j, j], gates[0, 1])
+                is_far |= e[0, j] ** 2 > w.FAR * S[j, j]
+                if rule[w.RESET_AFTER] and is_present:
+                    w.note_residual(runs, j, residual, S[j, j], gates[0, 1])
+                if runs[w.COUNT, j] > 0:
+                    runs[w.AGE, j] += 1
+                    is_due |= w.is_due(runs, j, rule[w.RESET_AFTER])
+            factor(Linv, precision, reduced, S, extra, d)
+            length = whiten(v, Linv, precision, e, d)
+
+            if rule[w.SHAPE] == w.PLAIN:
+                by_step[LOG_LIKELIHOOD, s, t] = _log_density(precision, length, d)
+            if is_due:
+                age = w.try_reset(
+                    squares, rows, runs, jumps[s, t], gates[0], rule[w.RESET_AFTER], n, d
+                )
+                if age:
+                    has_jumped, by_step[RESET, s, t] = True, age
+            tails = w.tail_weight(runs, mild / present) if present else 0.0
+            is_odd = is_far or length > (present if tails else gates[0, present])
+            if (is_odd and rule[w.SHAPE] == w.AUTO) or is_due or is_given:
+                if has_jumped or not is_given:
+                    w.exclude(squares, rows, S, gates[0], tails, d)
+                elif rule[w.PER_SENSOR]:
+                    w.weigh_each(squares, rows, rule, gates[1, 1], d)
+                else:
+                    w.weigh_together(squares, rows, rule, gates[1, max(present, 1)], d)
+                w.refactor(squares, rows, S, d)
+
+            condition(P, gain, prior, cross, Linv, precision, scratch, n, d)
+            if is_delicate(P, prior, S, reduced, noise, extra, n, d):
+                recondition(P, gain, Linv, precision, prior, Ht, noise, S, extra, roots, n, d)
+                length = whiten(v, Linv, precision, e, d)
+                if rule[w.SHAPE] == w.PLAIN:
+                    by_step[LOG_LIKELIHOOD, s, t] = _log_density(precision, length, d)
+            affine(m, prior_mean, v, gain, d, n)
+
+            least = np.nan
+            for j in range(d):
+                u = rows[w.U, 0, j] if rows[w.ABSENT, 0, j] == 0 else np.nan
+                by_sensor[WEIGHT, s, t, j] = u
+                least = u if np.isnan(least) or u < least else least
+            by_step[LEAST_WEIGHT, s, t] = least
+            for i in range(n):
+                means[s, t, i] = m[0, i]
+            copy(covs[s, t], P, n, n)
+    return FINISHED
+
+
+def rows_of(space: Array, n: int, d: int) -> Array:
+    """Return the vectors that the last step left in its workspace."""
+    side = padded(max(n, d))
+    return space[SLOTS * side * side :][: SLOTS * side].reshape(SLOTS, side)
