@@ -18,7 +18,9 @@ from pymc_postbayes.losses.density_power import DensityPower
 from pymc_postbayes.losses.ksd import KSD
 from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.losses.mmd import MMD
+from pymc_postbayes.losses.tls import TLS
 from pymc_postbayes.losses.wsm import WSM
+from pymc_postbayes.measurement.errors import Berkson, Classical
 from pymc_postbayes.model.potential import Potential
 from pymc_postbayes.model.rewrite import generalise, standard
 from pymc_postbayes.version import __version__
@@ -26,7 +28,10 @@ from pymc_postbayes.version import __version__
 __all__ = [
     "KSD",
     "MMD",
+    "TLS",
     "WSM",
+    "Berkson",
+    "Classical",
     "DensityPower",
     "LogLoss",
     "Potential",

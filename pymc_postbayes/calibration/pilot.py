@@ -78,7 +78,7 @@ class Pilot:
     def _start_from_many(self, theta: np.ndarray, moving: np.ndarray) -> None:
         """Try several starts, for a model that is not linear in its free variables."""
         rng, outcomes, losses = np.random.default_rng(0), [], []
-        sds = self._prior_sds()
+        sds = np.nan_to_num(replace(self.rest, losses=()).sds(self.parameters.initial), posinf=1)
         for spread in _START_SPREADS:
             self.theta = theta.copy()
             self.theta[moving] += (rng.normal(size=len(sds)) * sds * spread)[moving]
@@ -130,11 +130,6 @@ class Pilot:
     def objective(self, is_rough: bool = False) -> Objective:
         losses = [*self.rest.losses, *((j.term, j.loss(self.theta, is_rough)) for j in self.judges)]
         return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
-
-    def _prior_sds(self) -> np.ndarray:
-        hessian = replace(self.rest, losses=()).hessian(self.parameters.initial)
-        curvature = np.abs(np.diag(hessian))
-        return np.where(curvature > 0, curvature, 1) ** -0.5
 
     def _fit_bulk(
         self, moving: np.ndarray, linearised_at: np.ndarray | None, cutoff: float | None = None

@@ -17,11 +17,15 @@ from pymc_postbayes.calibration.pilot import Pilot
 from pymc_postbayes.calibration.resolved import Calibration, GivenRate, ResolvedTerm
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration, rough_rate
+from pymc_postbayes.calibration.simulated import SimulatorFit
 from pymc_postbayes.calibration.start import own_loss_start
 from pymc_postbayes.core.objective import Objective, Quadratic
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.term import DataTerm
+from pymc_postbayes.losses.base import Bound
+from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.simulation.replicates import SimulatedTerm
 
 _MAX_ROUNDS = 12
 
@@ -66,7 +70,7 @@ class Posterior:
     def __post_init__(self) -> None:
         self.parameters = Parameters(self.model, self.rvs, self.initvals)
         self._earlier = [self.earlier.aligned(self.parameters)] if self.earlier else []
-        self.terms = [DataTerm(each, self.parameters) for each in self.observations]
+        self.terms = [each.loss.read(each, self.parameters) for each in self.observations]
         self._densities = {term: term.observation.loss.density(term) for term in self.terms}
         self._theta: np.ndarray | None = None
         self.has_pilot = any(
@@ -121,21 +125,32 @@ class Posterior:
         return ThetaFunction(self.parameters, -self.parameters.in_values(penalty))
 
     @cached_property
+    def _unpiloted(self) -> dict[DataTerm, Bound]:
+        """The losses of the terms that have no density."""
+        prior = Objective([], self.log_priors, self._earlier)
+        return {
+            term: SimulatorFit(term, prior, self.hierarchy).bound
+            if isinstance(term, SimulatedTerm)
+            else term.observation.loss.fit(term, prior)
+            for term in self.terms
+            if self._densities[term] is None
+        }
+
+    @cached_property
     def _pilot(self) -> Pilot:
         """The pilot, at its start. Terms with no density enter it through their own losses."""
         rest = Objective([], self.log_priors, self._earlier)
-        theta, losses = self.parameters.initial, []
-        for term in self.terms:
-            if self._densities[term] is None:
-                bound, rate = (
-                    term.observation.loss.bind(term, None, None),
-                    term.observation.learning_rate,
-                )
-                if term.distribution is None:
-                    theta = own_loss_start(bound, theta, self.hierarchy)
-                if rate == "auto":
-                    rate = rough_rate(bound, theta) if term.distribution is None else 1.0
-                losses.append((term, bound.rows(rate)))
+        theta, losses = self.parameters.initial.copy(), []
+        for term, bound in self._unpiloted.items():
+            rate = term.observation.learning_rate
+            if bound.start is not None:
+                own = positions(bound.rows().blocks)
+                theta[own] = bound.start[own]
+            elif term.distribution is None:
+                theta = own_loss_start(bound, theta, self.hierarchy)
+            if rate == "auto":
+                rate = 1.0 if term.observation.loss == LogLoss() else rough_rate(bound, theta)
+            losses.append((term, bound.rows(rate)))
         n_earlier = self.earlier.n_rows if self.earlier else 0
         judges = [
             judge_for(density, n_earlier)
@@ -152,7 +167,10 @@ class Posterior:
         is_by_row = rate == "auto" and judge and judge.by_row and loss.sums_over_rows
         if judge and is_by_row and (loss.follows_model or self.hierarchy.latent):
             return RowCalibration(loss, judge)
-        bound = loss.bind(term, self._densities[term], judge and judge.reference)
+        if self._densities[term] is None:
+            bound = self._unpiloted[term]
+        else:
+            bound = loss.bind(term, self._densities[term], judge and judge.reference)
         if rate != "auto":
             return GivenRate(bound, rate)
         n_latent = len(positions(self.hierarchy.latent))

@@ -108,7 +108,7 @@ class SandwichCalibration:
         previous, self.rate = self.rate, 1 / (typical * inflation)
         self._moments = Moments(dual, variance * inflation, total)
         calibrated = dual @ np.linalg.inv(self._moments.variance) @ dual.T
-        self._factor = inverse_root(calibrated + rest_hessian)
+        self.factor = inverse_root(calibrated + rest_hessian)
         self._precision = calibrated + rest_hessian
         return abs(np.log(self.rate / previous))
 
@@ -125,8 +125,8 @@ class SandwichCalibration:
         is_bounded_below = self._quadratic or term.discrete or term.event_size > 1
         if is_bounded_below or self.hierarchy.latent or term.distribution is None:
             return rows
-        size = len(self._factor)
-        reach = self._factor.T * (_radius(size) + _CLAMP_MARGIN) * np.sqrt(size)
+        size = len(self.factor)
+        reach = self.factor.T * (_radius(size) + _CLAMP_MARGIN) * np.sqrt(size)
         columns, clamped = dict(rows.columns), {}
         for slot, predictor in rows.slots.items():
             values = predictor.value(self._theta + np.vstack([reach, 0 * reach[:1], -reach]))
@@ -161,7 +161,7 @@ class SandwichCalibration:
         for position in positions(others):
             step = (
                 0.1
-                * np.linalg.norm(self._factor[position])
+                * np.linalg.norm(self.factor[position])
                 * (np.arange(len(self._theta)) == position)
             )
             change = self._alone.hessian(self._theta + step) - self._alone.hessian(
@@ -180,7 +180,7 @@ class SandwichCalibration:
         blocks = self._guarded
         if not blocks:
             return None
-        rows = self._factor[positions(blocks)]
+        rows = self.factor[positions(blocks)]
         whitening = inverse_root(rows @ rows.T)
         radius = _radius(len(rows))
         squared = pt.sum((whitening.T @ self._offsets(blocks)) ** 2)

@@ -14,7 +14,7 @@ from pymc_postbayes.core import inputs
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.core.support import Support, dissect, ends
-from pymc_postbayes.core.term import DataTerm
+from pymc_postbayes.core.term import DataTerm, NoDensity
 from pymc_postbayes.graphs.calculus import simplify
 from pymc_postbayes.graphs.walk import dependents, operation, rebuild
 
@@ -22,6 +22,7 @@ NOT_ROBUST = (
     "pb.LogLoss() works, though it is not robust, and so does your own loss for each row in "
     "pb.Potential."
 )
+_SIMULATE = "Use pb.MMD(), which needs only to simulate it."
 
 
 class Density:
@@ -61,7 +62,7 @@ class Density:
     def advice(self) -> str:
         """A sentence that names a loss which works for this density."""
         if self.term.event_size > 1 and (self.term.discrete or self.term.kinked):
-            return NOT_ROBUST
+            return _SIMULATE
         return "Use pb.WSM()." if self.is_twice_differentiable else "Use pb.DensityPower()."
 
     @cached_property
@@ -142,9 +143,9 @@ class Density:
                 f"rows to weigh. Write it as one conditional density for each row. {NOT_ROBUST}"
             )
         if term.family == "VonMises":
-            raise ValueError(
-                f"'{term.name}' (VonMises) lies on a circle, and the robust losses here weigh rows "
-                f"along a line. {NOT_ROBUST}"
+            raise NoDensity(
+                f"'{term.name}' (VonMises) lies on a circle, and this loss weighs rows "
+                f"along a line. {_SIMULATE}"
             )
         if term.family in ("Censored", "Hurdle") and not term.discrete:
             raise self._atom_error()
@@ -162,9 +163,9 @@ class Density:
         lower, upper = solve(parameters.probe)
         other = solve(2 * parameters.probe - parameters.initial)
         if not all(np.allclose(a, b, 1e-9, 0) for a, b in zip((lower, upper), other, strict=True)):
-            raise ValueError(
+            raise NoDensity(
                 f"The support of '{term.name}' ({term.family}) depends on a free variable, so its "
-                f"density is not smooth in the parameters. {NOT_ROBUST}"
+                f"density is not smooth in the parameters. {_SIMULATE}"
             )
         if term.elementwise and not term.discrete:
             lower, upper = self._probe_unit_ends(lower, upper)
@@ -173,9 +174,9 @@ class Density:
             upper = upper if bounds[1] is None else np.minimum(upper, bounds[1])
         for end in (lower, upper):
             if np.ndim(end) and (np.shape(end) != term.values.shape or not np.isfinite(end).all()):
-                raise ValueError(
+                raise NoDensity(
                     f"The support of '{term.name}' ({term.family}) is not one kind of interval for "
-                    f"all rows. {NOT_ROBUST}"
+                    f"all rows. {_SIMULATE}"
                 )
         if term.discrete and np.all(np.isneginf(lower)) and term.values.min() >= 0:
             lower = 0.0
@@ -219,9 +220,9 @@ class Density:
             raise self._atom_error()
 
     def _atom_error(self) -> ValueError:
-        return ValueError(
+        return NoDensity(
             f"'{self.term.name}' ({self.term.family}) is censored or has a point mass, so it has "
-            f"no smooth density. {NOT_ROBUST}"
+            f"no smooth density. {_SIMULATE}"
         )
 
 

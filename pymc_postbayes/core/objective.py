@@ -118,6 +118,11 @@ class Objective:
             hessian[np.ix_(quadratic.index, quadratic.index)] += quadratic.precision
         return hessian
 
+    def sds(self, theta: np.ndarray) -> np.ndarray:
+        """Return each entry's sd given the others, from the curvature; infinite if there is none."""
+        with np.errstate(divide="ignore"):
+            return np.nan_to_num(np.abs(np.diag(self.hessian(theta)))) ** -0.5
+
     def minimise(self, start: np.ndarray, factor: np.ndarray, **options: Any) -> Solution:
         """Minimise from each row of `start`, under the matching row of the weights."""
         return minimise(self.evaluate, start, factor, **options)

@@ -11,6 +11,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
+from pymc.logprob.basic import transformed_conditional_logp
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
@@ -176,7 +177,18 @@ class Parameters:
 
     def log_priors(self, others: Sequence[Variable]) -> list["ThetaFunction"]:
         """Return the log-density of each free variable, with no Jacobian, and of `others`."""
-        factors = self.model.logp([*self.rvs, *others], jacobian=False, sum=False)
+        model, wanted = self.model, [*self.rvs, *others]
+        # Model.logp would derive every variable's, and a simulator has none.
+        needed = set(ancestors(wanted))
+        rvs = [rv for rv in model.basic_RVs if rv in needed]
+        logps = transformed_conditional_logp(
+            rvs,
+            rvs_to_values={rv: model.rvs_to_values[rv] for rv in rvs},
+            rvs_to_transforms={rv: model.rvs_to_transforms[rv] for rv in rvs},
+            jacobian=False,
+        )
+        found = dict(zip(rvs, logps, strict=True))
+        factors = [found[x] if x in found else model.replace_rvs_by_values([x])[0] for x in wanted]
         return [ThetaFunction(self, pt.sum(factor)) for factor in factors]
 
     def with_jacobians(self, log_priors: Sequence["ThetaFunction"]) -> list["ThetaFunction"]:

@@ -28,6 +28,19 @@ class Recipe:
     n_roots: int
     is_distribution: bool
 
+    @property
+    def family(self) -> str:
+        """The name of the distribution, for messages."""
+        if not self.is_distribution:
+            return "loss"
+        name = type(self.template.outputs[0].owner.op).__name__.replace("DensityDist", "CustomDist")
+        users = [family for family in ("CustomDist", "Simulator") if name.startswith(family)]
+        return users[0] if users else name.removesuffix("RV").lstrip("_")
+
+    @property
+    def is_users(self) -> bool:
+        return self.family in ("CustomDist", "Simulator")
+
     def distribution(self, arguments: Sequence[Variable]) -> Variable:
         """Build the random variable again."""
         rngs = [pt.random.shared_rng(seed=None) for _ in range(self.n_roots)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from pymc_postbayes.core.predictor import Matrix, Predictor, dense, gram
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
+from pymc_postbayes.graphs.smoothing import Smooth, on_arrays
 from pymc_postbayes.graphs.walk import dependents, is_constant, rebuild, sources
 
 _STEP = 1e-7
@@ -58,6 +59,7 @@ class Rows:
         self._batched: dict[Variable, np.ndarray] = {}
         self._functions: dict[tuple[Variable, ...], Any] = {}
         self._is_fused = False
+        self.work = 0
 
     @property
     def _function(self) -> Any:
@@ -79,11 +81,12 @@ class Rows:
     def n_nodes(self) -> int:
         """How many quadrature nodes each row sums over."""
         values = [column.value for column in self.columns.values()]
-        return max((len(value) for value in values if value.ndim == 3), default=1)
+        is_nodal = [self.elementwise and value.ndim == 3 for value in values]
+        return min((len(value) for value in compress(values, is_nodal)), default=1)
 
     def n_entries(self, term: Any) -> int:
         """Return about how many numbers an evaluation at one θ works on at a time."""
-        return term.values.size * self.n_nodes
+        return max(term.values.size * self.n_nodes, self.work)
 
     def degree(self, blocks: Collection[Block]) -> float:
         given = {slot: each.function.degree(blocks) for slot, each in self.slots.items()}
@@ -173,6 +176,9 @@ class Rows:
         if not self.elementwise:
             outer = {slot: pt.specify_shape(var, slot.type.shape) for slot, var in outer.items()}
             return rebuild([self.expression], outer)[0]
+        for node in toposort([self.expression]):
+            if isinstance(node.op, Smooth):
+                outer[node.outputs[0]] = on_arrays(*vectorize_graph(node.inputs, outer))
         rows = vectorize_graph(self.expression, outer)
         return rows.mean(axis=0) if rows.ndim == 2 else rows
 

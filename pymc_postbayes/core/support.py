@@ -55,6 +55,12 @@ class Support:
             z = (np.log(y - self.lower) if below else 0) - (np.log(self.upper - y) if above else 0)
         return np.clip(z, -700, 700)
 
+    def to_real_graph(self, y: Variable, lower: Variable, upper: Variable) -> Variable:
+        below, above = self._bounded
+        if not (below or above):
+            return y
+        return (pt.log(y - lower) if below else 0) - (pt.log(upper - y) if above else 0)
+
     def from_real(self, z: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             match self._bounded:

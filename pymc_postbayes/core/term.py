@@ -22,6 +22,10 @@ from pymc_postbayes.graphs.scalarise import NotElementwise, merge_stops, scalari
 from pymc_postbayes.graphs.walk import inline, rebuild, sources
 
 
+class NoDensity(ValueError):
+    """The distribution has no density, or none that is smooth on a fixed support."""
+
+
 class DataTerm:
     """One observed variable, as an `expression` for each row in placeholders.
 
@@ -31,15 +35,7 @@ class DataTerm:
     """
 
     def __init__(self, observation: Observation, parameters: Parameters) -> None:
-        self.observation = observation
-        self.parameters = parameters
-        self.name = observation.name
-        self.predictors: dict[Variable, Predictor] = {}
-        self.columns: dict[Variable, Column] = {}
-
-        data = np.asarray(parameters.at(observation.data, parameters.initial), float)
-        inputs.check_observations(data, self.name)
-        self._filled = data
+        data = self._filled = self._begin(observation, parameters)
         self._whole_y = pt.tensor(dtype="float64", shape=(None,) * data.ndim)
         rows, conditions = split_checks(self._build_rows(), self._whole_y)
         if rows.type.shape == (1,) and data.size > 1:  # a joint density, with a needless axis
@@ -58,10 +54,7 @@ class DataTerm:
             self._adopt_elementwise(rows, conditions, stops)
         except NotElementwise:
             self._adopt_arrays(rows, conditions, stops)
-        if not sources(self.expression, list(self.predictors)):
-            raise ValueError(
-                f"'{self.name}' does not depend on any free variable, so a loss on it does nothing."
-            )
+        self._require_free_variable(bool(sources(self.expression, list(self.predictors))))
 
     @cached_property
     def distribution(self) -> Variable | None:
@@ -70,15 +63,7 @@ class DataTerm:
 
     @property
     def family(self) -> str:
-        """The name of the distribution, for messages."""
-        if self.distribution is None:
-            return "loss"
-        name = type(self.distribution.owner.op).__name__
-        return (
-            "CustomDist"
-            if name.startswith(("CustomDist", "DensityDist"))
-            else name.removesuffix("RV").lstrip("_")
-        )
+        return self.observation.recipe.family
 
     @property
     def is_custom(self) -> bool:
@@ -93,8 +78,8 @@ class DataTerm:
                 for x in self.observation.arguments
             ]
             evaluate(inline([self.observation.recipe.distribution(arguments)])[0])
-        except NotImplementedError:
-            return False
+        except Exception as error:  # any other fault is the simulator's, at these values
+            return not isinstance(error, NotImplementedError)
         return True
 
     @property
@@ -179,14 +164,33 @@ class DataTerm:
         columns.update({slot: self._data_column(var) for var, slot in leaves.items()})
         return result
 
+    def _begin(self, observation: Observation, parameters: Parameters) -> np.ndarray:
+        self.observation = observation
+        self.parameters = parameters
+        self.name = observation.name
+        self.predictors: dict[Variable, Predictor] = {}
+        self.columns: dict[Variable, Column] = {}
+        data = np.asarray(parameters.at(observation.data, parameters.initial), float)
+        inputs.check_observations(data, self.name)
+        return data
+
+    def _require_free_variable(self, has_one: bool) -> None:
+        if not has_one:
+            raise ValueError(
+                f"'{self.name}' does not depend on any free variable, so a loss on it does nothing."
+            )
+
     def _build_rows(self) -> Variable:
+        problem = NoDensity(
+            f"'{self.name}' is a {self.family} with no log-density, which {self.observation.loss} "
+            "needs. Use pb.MMD(), which needs only to simulate it."
+        )
+        if self.family == "Simulator":
+            raise problem
         try:
             return self.observation.recipe.rows(self._whole_y, self.observation.arguments)
         except (NotImplementedError, RuntimeError) as error:
-            raise ValueError(
-                f"'{self.name}' is a {self.family} with no log-density, which every loss here "
-                "needs. Give it a logp, or write a loss for each row with pb.Potential."
-            ) from error
+            raise problem from error
         except ValueError as error:
             raise self._mismatch(error) from error
 

@@ -102,7 +102,9 @@ class _Function:
         if key not in self._programs:
             derived = _derive(self._graph, self._n_passive, len(self._values), derive, batched)
             program = derived.given(dict(enumerate(self._values.values())))
-            self._programs[key] = fuse(program) if self._is_fused else program
+            self._programs[key] = (
+                fuse(program) if self._is_fused and batched != _UNBATCHED else program
+            )
         return self._programs[key]
 
 

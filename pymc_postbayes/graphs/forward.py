@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from pymc.distributions.continuous import TruncatedNormalRV
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.scan.op import Scan
@@ -37,6 +39,18 @@ class Sampler:
         return self._program(*[rng] * self._n_rngs, *values)[0]
 
 
+def resize(rv: Variable, size: Sequence[Any]) -> Variable:
+    """Return a distribution with another size."""
+    resized = change_dist_size(rv, tuple(size))
+    if not isinstance(rv.owner.op, CustomSymbolicDistRV):
+        return resized
+    # PyMC gives it back the parameters that it was first built with.
+    node = resized.owner
+    pairs = zip(rv.owner.inputs[1:], node.inputs[1:], strict=True)
+    rest = [new if isinstance(new.type, RandomType) else old for old, new in pairs]
+    return node.clone_with_new_inputs([node.inputs[0], *rest], strict=False).outputs[resized.index]
+
+
 def _special(unpadded: bool, node: Apply) -> Callable[..., Sequence[Any]] | None:
     if isinstance(node.op, RandomVariable):
         return partial(_draw, node.op, unpadded)
@@ -65,13 +79,24 @@ def _unpad(array: np.ndarray, core_ndim: int) -> np.ndarray:
 def _truncated_normal(
     rng: np.random.Generator, mu: Any, sigma: Any, lower: Any, upper: Any, size: Any
 ) -> np.ndarray:
-    """Invert the distribution function, ten times as fast as scipy.stats does."""
-    low, high = (lower - mu) / sigma, (upper - mu) / sigma
-    u = rng.random(np.broadcast_shapes(low.shape, high.shape) if size is None else size)
-    # Chances are accurate in the lower tail, so an interval above the mean is mirrored.
-    sign = np.where(low + high > 0, -1.0, 1.0)
-    start, end = special.ndtr(sign * low), special.ndtr(sign * high)
-    return mu + sigma * np.clip(sign * special.ndtri(start + u * (end - start)), low, high)
+    """Draw a normal, and invert the distribution function only where that falls outside.
+
+    That is ten times as fast as scipy.stats, and always takes the same numbers from `rng`.
+    """
+    shape = np.broadcast(mu, sigma, lower, upper).shape if size is None else size
+    values, u = np.asarray(mu + sigma * rng.standard_normal(shape)), np.asarray(rng.random(shape))
+    outside = (values < lower) | (values > upper)
+    if outside.any():
+        mu, sigma, lower, upper = (
+            np.broadcast_to(x, shape)[outside] for x in (mu, sigma, lower, upper)
+        )
+        low, high = (lower - mu) / sigma, (upper - mu) / sigma
+        # Chances are accurate in the lower tail, so an interval above the mean is mirrored.
+        sign = np.where(low + high > 0, -1.0, 1.0)
+        start, end = special.ndtr(sign * low), special.ndtr(sign * high)
+        z = sign * special.ndtri(start + u[outside] * (end - start))
+        values[outside] = mu + sigma * np.where(np.isfinite(z), z, np.where(sign < 0, low, high))
+    return values
 
 
 def _scan(info: Any, step: Program, n_steps: Any, *outer: Any) -> list[Any]:

@@ -25,7 +25,7 @@ from pymc_postbayes.graphs.program import Program, Step
 
 type Shape = tuple[int, ...]
 
-_LEAST_ENTRIES, _SHORT = 4096, 12
+_LEAST_ENTRIES, _SHORT = 2**14, 12
 _COMPILING = threading.Lock()
 
 # Within a loop every value is a float, so a truth value is 0 or 1.
@@ -133,7 +133,7 @@ class _Stretch:
         # Broadcasting only enlarges, so smaller results are never made from larger ones.
         for shape in sorted(groups, key=lambda shape: (math.prod(shape), len(shape))):
             group = groups[shape]
-            is_costly = len(group) > 2 or any("simd" in str(_formula(s, {})) for s in group)
+            is_costly = len(group) > 3 or any("simd" in str(_formula(s, {})) for s in group)
             if math.prod(shape) < _LEAST_ENTRIES or not is_costly:
                 steps += group
                 continue

@@ -8,6 +8,9 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.density import Density
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import Parameters
+from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.core.term import DataTerm
 
@@ -25,9 +28,14 @@ class Bound:
     columns: dict[Variable, Column] = field(default_factory=dict)
     weight: Variable | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-
-    takes_other_data: ClassVar[bool] = True
+    work: int = 0
+    """How many numbers one evaluation handles at a time, if that is not the size of the data."""
+    takes_other_data: bool = True
     """Whether the expression is still the loss when y is replaced."""
+    start: Any = None
+    """A θ near the loss's minimum, if building the loss found one."""
+    needs_guard: bool = True
+    """Whether a bootstrap should keep any guard that calibration gives the loss."""
 
     def resample(self, weights: np.ndarray, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """Return the columns that are drawn afresh with each vector of bootstrap weights."""
@@ -37,7 +45,9 @@ class Bound:
         """Return the rows times `rate`, and infinite where the parameters are invalid."""
         columns = dict(self.columns)
         scaled = self.term.column(columns, rate) * self.expression
-        return self.term.rows(self.term.where_valid(scaled), columns)
+        rows = self.term.rows(self.term.where_valid(scaled), columns)
+        rows.work = self.work
+        return rows
 
     def weights(self, theta: np.ndarray) -> np.ndarray | None:
         if self.weight is None:
@@ -65,6 +75,10 @@ class Loss(ABC):
     def sums_over_rows(self) -> bool:
         return True
 
+    def read(self, observation: Observation, parameters: Parameters) -> DataTerm:
+        """Return an observed variable in the form that the loss works on."""
+        return DataTerm(observation, parameters)
+
     def needs_pilot(self, term: DataTerm) -> bool:
         """Say whether the loss itself, apart from its learning rate, depends on a robust fit."""
         return False
@@ -79,6 +93,10 @@ class Loss(ABC):
 
     def check(self, density: Density) -> None:  # noqa: B027
         """Raise a ValueError that names the cause, if the loss is not valid for this density."""
+
+    def fit(self, term: DataTerm, prior: Objective) -> Bound:
+        """Build a loss that has no `density`, and so no pilot but one of its own."""
+        return self.bind(term, None, None)
 
     @abstractmethod
     def bind(self, term: DataTerm, density: Any, reference: Any) -> Bound:

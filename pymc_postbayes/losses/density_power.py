@@ -12,7 +12,7 @@ from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.inputs import positive
 from pymc_postbayes.core.profile import Profile, Reference, default_power
 from pymc_postbayes.core.rows import Column
-from pymc_postbayes.core.term import DataTerm
+from pymc_postbayes.core.term import DataTerm, NoDensity
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
 
@@ -65,7 +65,7 @@ class DensityPower(Loss):
                 f"only over scalar rows. {density.advice}"
             )
         if term.is_custom:
-            _require_normalised(density)
+            require_normalised(density)
 
     def bind(self, term: DataTerm, density: Density, reference: Reference) -> Bound:
         columns = dict(density.columns)
@@ -95,7 +95,7 @@ class DensityPower(Loss):
         )
 
 
-def _usable_nodes(
+def usable_nodes(
     profile: Profile, z: np.ndarray, spans: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give no span to nodes so remote that the density's gradient could overflow there."""
@@ -109,7 +109,7 @@ def _integrate_row(
 ) -> Variable:
     """Return the integral over z as a mean over nodes, which move with a location."""
     density, term = profile.density, profile.density.term
-    z, spans = _usable_nodes(profile, *profile.nodes(_NODES))
+    z, spans = usable_nodes(profile, *profile.nodes(_NODES))
     replace = {term.y: term.column(columns, density.support.from_real(z)[:, None])}
     for slot, predictor in term.predictors.items():
         if predictor is density.location:
@@ -137,13 +137,13 @@ def _integrate_rows(integrand: Variable, reference: Reference) -> Variable:
         spans = span * (np.arange(z.size) < len(grid)).reshape(shape)
     else:
         z, spans = np.repeat(grid[:, None], n_rows, axis=1), np.full((len(grid), n_rows), span)
-    z, spans = _usable_nodes(profile, z, spans)
+    z, spans = usable_nodes(profile, z, spans)
     nodes = pt.specify_shape(pt.constant(density.support.from_real(z)), z.shape)
     parts = spans * vectorize_graph(integrand, {density.term.y: nodes})
     return parts.sum() if density.is_identical else parts.sum(axis=0)
 
 
-def _require_normalised(density: Density) -> None:
+def require_normalised(density: Density) -> None:
     term, parameters = density.term, density.term.parameters
     for theta in (parameters.probe, parameters.initial):
         profile = Profile.find(density, term.at(theta))
@@ -151,7 +151,7 @@ def _require_normalised(density: Density) -> None:
         with np.errstate(over="ignore"):
             total = np.median((spans * np.exp(density.log_q_at(z, profile.at))).sum(axis=0))
         if not abs(total - 1) < 0.05:
-            raise ValueError(
-                f"The density of '{term.name}' integrates to {total:.3g}, and pb.DensityPower "
+            raise NoDensity(
+                f"The density of '{term.name}' integrates to {total:.3g}, and this loss "
                 "needs it normalised. Use pb.WSM(), which does not."
             )

@@ -1,7 +1,7 @@
 """The kernel Stein discrepancy."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -121,7 +121,9 @@ class KSD(Loss):
             z / scale, numbers(w) * units, stretch, slope * units, scale, covariates
         )
         own = None if isinstance(self.weight, str) else u
-        return _Paired(term, score_and_slope(density)[0], columns, own, {"bandwidth": scale}, pairs)
+        return _Paired(
+            term, score_and_slope(density)[0], columns, own, {"bandwidth": scale}, pairs=pairs
+        )
 
 
 def _whitened_covariates(term: DataTerm, reference: Reference) -> np.ndarray:
@@ -160,7 +162,7 @@ class _Paired(Bound):
 
     pairs: tuple[np.ndarray, ...] = ()
 
-    takes_other_data: ClassVar[bool] = False
+    takes_other_data: bool = False
 
     def rows(self, rate: Any = 1.0) -> Rows:
         term = self.term

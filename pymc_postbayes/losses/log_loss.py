@@ -46,4 +46,4 @@ class OwnLoss(Loss):
         return None
 
     def bind(self, term: DataTerm, density: Any, reference: Any) -> Bound:
-        return Bound(term, term.expression)
+        return Bound(term, term.expression, needs_guard=False)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.shape_utils import change_dist_size
 from pymc.exceptions import ImputationWarning
 from pymc.model.fgraph import fgraph_from_model, model_from_fgraph, model_potential
 from pytensor.graph.basic import Constant, Variable
@@ -14,6 +13,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.recipe import Observation
+from pymc_postbayes.graphs.forward import resize
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.model.dims import plain_model
 from pymc_postbayes.model.marker import build_marker, read_marker
@@ -146,7 +146,7 @@ def _sized_distribution(declared: Observation, row_ndim: int, model: pm.Model) -
     if rv.ndim == declared.data.ndim and not any(rv.type.broadcastable):
         return rv
     lengths = [model.dim_lengths[dim] for dim in declared.dims or ()] or list(declared.data.shape)
-    return change_dist_size(rv, tuple(lengths[:row_ndim]))
+    return resize(rv, lengths[:row_ndim])
 
 
 def _edited_copy(

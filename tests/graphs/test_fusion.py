@@ -34,7 +34,7 @@ def test_a_fused_program_gives_the_same_results(rng):
     inside = (z > -1) & ~pt.eq(y, 0)
     loss = pt.switch(inside, pt.log1p(z**2), pt.abs(z) ** -1.5) + pt.gammaln(pt.softplus(z))
     program = Program.from_graph([x, scale, y], [(pt.sigmoid(loss) * z).sum(axis=0), inside, z])
-    for shapes in ([(3, 40, 50), (1, 40, 1), (1, 1, 50)], [(1, 5000, 3), (1, 1, 1), (1, 1, 3)]):
+    for shapes in ([(3, 40, 150), (1, 40, 1), (1, 1, 150)], [(1, 6000, 3), (1, 1, 1), (1, 1, 3)]):
         arguments = [rng.normal(size=shape) for shape in shapes]
         for found, expected in zip(fuse(program)(*arguments), program(*arguments), strict=True):
             assert found.dtype == expected.dtype

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_postbayes.core.inputs import as_floats
 from pymc_postbayes.core.term import DataTerm
-from pymc_postbayes.graphs.forward import Sampler
+from pymc_postbayes.graphs.forward import Sampler, resize
 from pymc_postbayes.graphs.walk import is_random, rebuild
 
 
@@ -65,7 +64,7 @@ def _resizable(rv: Variable, inputs: list[Variable], term: DataTerm) -> Sampler:
     """Return a sampler of any number of data sets."""
     count = pt.lscalar()
     try:
-        return Sampler([count, *inputs], change_dist_size(rv, (count, *term.shape)))
+        return Sampler([count, *inputs], resize(rv, (count, *term.shape)))
     except (ValueError, NotImplementedError) as error:
         raise ValueError(
             f"The base of '{term.name}' cannot give a value to each of its rows, of shape "

@@ -96,9 +96,7 @@ class Search:
 
     @cached_property
     def _prior_sds(self) -> np.ndarray:
-        hessian = Objective([], self.densities).hessian(self.parameters.initial)
-        with np.errstate(all="ignore"):
-            return np.nan_to_num(np.abs(np.diag(hessian)) ** -0.5, nan=np.inf, posinf=np.inf)
+        return Objective([], self.densities).sds(self.parameters.initial)
 
     @property
     def _is_linear(self) -> bool:

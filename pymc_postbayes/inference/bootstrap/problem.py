@@ -67,7 +67,7 @@ class Problem:
             return _centred(posterior, alpha, bases)
         losses, guards = [], []
         for each in posterior.resolved:
-            keeps_guard = not each.unguarded or (is_guarded and each.term.distribution is not None)
+            keeps_guard = not each.unguarded or (is_guarded and each.bound.needs_guard)
             losses += [(each.term, r) for r in (each.resampled if keeps_guard else each.unguarded)]
             if keeps_guard and each.guard is not None:
                 guards.append(posterior.log_factor(each.guard))

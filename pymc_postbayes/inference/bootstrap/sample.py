@@ -20,6 +20,7 @@ from pymc_postbayes.inference.bootstrap.solver import Settings, Solver
 from pymc_postbayes.inference.result import Result
 from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.model.dims import plain_model
+from pymc_postbayes.model.measured import with_errors
 from pymc_postbayes.model.observations import (
     assign,
     build_posterior,
@@ -38,6 +39,7 @@ def sample_bootstrap(
     prior_weight: float | str = "auto",
     restarts: int | str = "auto",
     groups: Any = None,
+    measurement_error: Any = None,
     frequency_weights: Any = None,
     tolerance: float = 0.005,
     executor: Any = None,
@@ -82,6 +84,9 @@ def sample_bootstrap(
     groups : array_like, str or dict, optional
         A label for each row, or the name of a ``pm.Data`` that holds them. Rows with one label
         share a weight, as a cluster or a block of a time series must.
+    measurement_error : dict, optional
+        A `Berkson` or `Classical` error for each ``pm.Data`` that is named. The loss is then `MMD`
+        or `TLS` for Normal data, or `LogLoss`.
     frequency_weights : array_like or dict, optional
         How many times each row counts.
     tolerance : float, default 0.005
@@ -130,7 +135,9 @@ def sample_bootstrap(
         positive(tolerance, "tolerance"),
         backend,
     )
-    posterior = build_posterior(model, with_groups(observations, groups, model), initvals)
+    observations = with_groups(observations, groups, model)
+    observations = with_errors(observations, measurement_error, model, initvals)
+    posterior = build_posterior(model, observations, initvals)
     result = Result(posterior, var_names)
 
     solver = Solver.prepare(posterior, settings)

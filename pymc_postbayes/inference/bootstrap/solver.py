@@ -11,6 +11,7 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.minimise import Evaluate, Solution, minimise
 from pymc_postbayes.core.parameters import ThetaFunction
+from pymc_postbayes.core.whole import WholeTerm
 from pymc_postbayes.inference.bootstrap import checks
 from pymc_postbayes.inference.bootstrap.backend import CompiledEngine
 from pymc_postbayes.inference.bootstrap.modes import Mode, Search
@@ -62,7 +63,9 @@ class Solver:
 
         problem = problem.fused() if is_long else problem
         solver = cls._around(problem, problem.start, settings, chunk_size, blocks)
-        if settings.restarts or not posterior.initvals:
+        # A simulator has had a search of its own, and its loss holds only near that fit.
+        is_searched = any(isinstance(term, WholeTerm) for term in posterior.terms)
+        if not is_searched and (settings.restarts or not posterior.initvals):
             free = problem
             if problem.guards:
                 free = Problem.of(posterior, settings.alpha, settings.bases, is_guarded=False)

@@ -1,0 +1,1 @@
+"""Covariates that were measured with error."""

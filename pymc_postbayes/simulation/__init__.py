@@ -1,0 +1,1 @@
+"""Distributions known only through their draws: simulating, comparing and emulating them."""

@@ -1,0 +1,182 @@
+"""The MMD between simulations and data, as a loss for each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from scipy import stats
+
+from pymc_postbayes.core.kernels import Kernel
+from pymc_postbayes.core.rows import Column
+from pymc_postbayes.simulation.features import Features, mean_kernel, robust_scales, subsample
+from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm
+
+type Columns = dict[Variable, Column]
+
+_POOL = 2000
+_REFERENCE_SIMULATIONS, _REFERENCE_SETS = 20000, 64
+_BANDWIDTH = 1.5  # noise sds, as for Normal data
+_CUTOFF = 3.8
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Rows with one distribution, whose mean feature μ gives ℓ = c² |μ|² − 2 c φ(y)·μ.
+
+    The mass c is 1 or, if it is free, the best for the whole data at each θ. A row's gradient
+    then allows for its own effect on c, to first order.
+    """
+
+    term: SimulatedTerm
+    centre: np.ndarray
+    unit: np.ndarray
+    features: Features
+    data_mean: np.ndarray
+    is_free: bool = False
+
+    shares_noise = False
+
+    @classmethod
+    def around(
+        cls, replicates: Replicates, theta: np.ndarray, kernel: Kernel, unit: np.ndarray | None
+    ) -> "Pooled":
+        term = replicates.term
+        unit = robust_scales(term.points, term.counts, term.name) if unit is None else unit
+        data = subsample(term.points, term.counts, _POOL // 2)
+        centre, unit = np.median(data, axis=1)[:, None], unit[:, None]
+        simulated = _draw(replicates, theta, -(-_POOL // term.n_rows)).reshape(len(data), -1)
+        simulated = (simulated[:, :_POOL] - centre) / unit
+        pool = np.hstack([(data - centre) / unit, simulated, 1.3 * simulated[:, ::4]])
+        features = Features.spanning(kernel, pool)
+        mean = features.mean((term.points - centre) / unit, term.counts)
+        return cls(term, centre, unit, features, mean)
+
+    @property
+    def sets_per_pass(self) -> int:
+        return -(-1000 // self.term.n_rows)
+
+    def work(self, n_nodes: int) -> int:
+        return n_nodes * self.features.landmarks.size
+
+    def mass(self, mean: np.ndarray) -> float:
+        return float(mean @ self.data_mean / (mean @ mean))
+
+    def summary(self, sets: np.ndarray) -> np.ndarray:
+        points = (sets.reshape(*sets.shape[:2], -1) - self.centre) / self.unit
+        return self.features.mean(np.moveaxis(points, 1, 0))
+
+    def of_nodes(self, values: Variable, weights: Variable, columns: Columns) -> Variable:
+        """Return the summary of weighted simulations, as a graph."""
+        return weights @ self._similarities(values[:, :, 0], columns) @ self._mixing(columns)
+
+    def rows(self, mean: Variable, columns: Columns) -> Variable:
+        term = self.term
+        if self.is_free:
+            mean *= mean @ term.array(columns, self.data_mean) / (mean @ mean + 1e-300)
+        data = self._similarities(term.y.reshape((term.n_rows, term.event_size)).T, columns)
+        return mean @ mean - 2 * (data @ (self._mixing(columns) @ mean))
+
+    def weights(self, replicates: Replicates, theta: np.ndarray) -> np.ndarray:
+        """Return the share of the data's smoothed density at each row that the model explains."""
+        term = self.term
+        sets = _draw(replicates, theta, -(-_REFERENCE_SIMULATIONS // term.n_rows))
+        size = _REFERENCE_SIMULATIONS if term.event_size == 1 else _POOL
+        simulated = (sets.reshape(term.event_size, -1)[:, :size] - self.centre) / self.unit
+        data = (subsample(term.points, term.counts, size) - self.centre) / self.unit
+        points = (term.points - self.centre) / self.unit
+        # A heavy-tailed kernel would see the model from any distance.
+        kernel = Kernel("gaussian", (2 * float(np.median(self.features.kernel.lengths)),))
+        model, real = (mean_kernel(kernel, x, None, points) for x in (simulated, data))
+        return np.minimum(model / np.maximum(real, 1 / term.counts.sum()), 1)
+
+    def _mixing(self, columns: Columns) -> Variable:
+        return self.term.array(columns, self.features.mixing)
+
+    def _similarities(self, points: Variable, columns: Columns) -> Variable:
+        array = self.term.array
+        points = pt.specify_shape(points, (self.term.event_size, None))
+        points = (points - array(columns, self.centre, 1)) / array(columns, self.unit, 1)
+        landmarks = array(columns, self.features.landmarks, 1)
+        return self.features.kernel.between(points[:, :, None], landmarks[:, None])
+
+
+@dataclass(frozen=True)
+class RowWise:
+    """Rows with distributions of their own: ℓ = c E k(Y, Y′) − 2 E k(Y, y), with c 0 or 1."""
+
+    term: SimulatedTerm
+    kernel: Kernel
+    unit: np.ndarray
+    keep: np.ndarray
+    closeness: np.ndarray
+
+    shares_noise = True
+    sets_per_pass = 4
+
+    @classmethod
+    def around(
+        cls,
+        replicates: Replicates,
+        theta: np.ndarray,
+        kernel: Kernel,
+        unit: np.ndarray | None,
+        is_free: bool,
+    ) -> "RowWise":
+        term, kept = replicates.term, replicates.term.counts > 0
+        sets = _draw(replicates, theta, _REFERENCE_SETS)
+        centre = np.median(sets, axis=1)
+        errors, spread = term.points - centre, sets - centre[:, None]
+        sds = 1.25 * np.quantile(np.abs(spread), 0.58, axis=1)
+        typical = 1.48 * np.median(np.abs(errors[:, kept]), axis=1, keepdims=True)
+        is_whole = np.all(sets == np.round(sets)) and spread.any()
+        floor = np.median(sds, axis=1, keepdims=True)
+        sds = np.maximum(sds, 1.0 if is_whole else np.where(floor > 0, 0.05 * floor, typical))
+        if not sds.all():
+            raise ValueError(
+                f"Most rows of '{term.name}' are fitted exactly, so their bandwidth is 0. Add the "
+                "observation noise to the simulator."
+            )
+        # The data may be noisier than the simulator.
+        sds *= np.maximum(1.48 * np.median(np.abs(errors / sds)[:, kept], axis=1), 1)[:, None]
+        with np.errstate(over="ignore"):
+            distance = np.linalg.norm(errors / sds, axis=0)
+        reach = stats.chi.isf(2 * stats.norm.sf(_CUTOFF), term.event_size)
+        reach = max(reach, np.quantile(np.linalg.norm(spread / sds[:, None], axis=0), 0.9995))
+        closeness = 0.1 ** np.minimum(distance / reach, 1e3) ** 2
+        unit = _BANDWIDTH * np.sqrt(term.event_size) * sds if unit is None else unit[:, None]
+        return cls(term, kernel, unit, (distance < reach) | (not is_free), closeness)
+
+    def work(self, n_nodes: int) -> int:
+        return n_nodes**2 * self.term.points.size
+
+    def summary(self, sets: np.ndarray) -> np.ndarray:
+        """Estimate each row's loss, without bias, from independent data sets."""
+        gaps = np.moveaxis((sets - self.term.points[:, None]) / self.unit[:, None], 1, 0)
+        first, second = np.triu_indices(sets.shape[2], 1)
+        pairs = self.kernel.between(gaps[:, :, first], gaps[:, :, second]).mean(axis=1)
+        return self.keep * pairs - 2 * self.kernel.between(gaps, np.zeros(len(gaps))).mean(axis=1)
+
+    def of_nodes(self, values: Variable, weights: Variable, columns: Columns) -> Variable:
+        term = self.term
+        unit = term.array(columns, self.unit[:, None], 3)
+        values = pt.specify_shape(values, (term.event_size, None, term.n_rows)) / unit
+        data = term.y.reshape((term.n_rows, term.event_size)).T[:, None] / unit
+        pairs = self.kernel.between(values[:, :, None], values[:, None])
+        weights = weights[:, None]
+        pairs = (pairs * (weights[:, None] * weights)).sum(axis=(0, 1))
+        fit = (weights * self.kernel.between(values, data)).sum(axis=0)
+        return term.array(columns, self.keep, 1) * pairs - 2 * fit
+
+    def rows(self, summary: Variable, columns: Columns) -> Variable:
+        return summary
+
+    def weights(self, replicates: Replicates, theta: np.ndarray) -> np.ndarray:
+        return self.closeness
+
+
+def _draw(replicates: Replicates, theta: np.ndarray, count: int) -> np.ndarray:
+    sets = replicates.draw(theta, 2, count)
+    if sets is None:
+        raise replicates.refuse("at its best fit to the data")
+    return np.clip(sets, -1e150, 1e150)
