@@ -1,5 +1,6 @@
 """Finding the changes in a whole series."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
@@ -103,7 +104,8 @@ def detect(
     observed = np.flatnonzero(~np.isnan(rows).all(axis=1))
     changes = _at_observed(changes, observed)
     probabilities = _mass_near(begins, changes, observed)
-    weights = _weights(settings, start, adjusted, changes)
+    weigh = _weigher(settings, start, adjusted)
+    weights = weigh(changes)
     if rule == "auto" and automatic and len(observed) >= _FEWEST_TO_OUTLINE:
         z = scaled(adjusted, start.beam.scale.T)
         standing, placed, outlined = outline.revise(z, weights, changes)
@@ -112,7 +114,7 @@ def detect(
             probabilities = np.maximum(
                 *(_mass_near(p, standing, observed) for p in (begins, outlined))
             )
-            weights = _weights(settings, start, adjusted, changes)
+            weights = weigh(changes)
     return Segmentation(
         changepoints=changes,
         probabilities=probabilities,
@@ -148,20 +150,24 @@ def _seasons(rows: np.ndarray, period: Any) -> tuple[tuple[int | None, ...], np.
     return tuple(periods), seasonal
 
 
-def _weights(settings: Settings, start: Tracker, y: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Return each value's weight in its segment."""
-    weights = start.single().replay(y, changes)
-    if isinstance(settings.model, Auto):
-        # It knows too little early in a segment, so those points are judged from the other side.
-        backward = np.ascontiguousarray(y[::-1])
-        reverse = Tracker.before(replace(settings, keep=1), backward).replay(
-            backward, len(y) - changes
-        )
-        bounds = np.array([0, *changes, len(y)])
+def _weigher(
+    settings: Settings, start: Tracker, y: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from changes to each value's weight in its segment."""
+    if not isinstance(settings.model, Auto):
+        return lambda changes: start.single().replay(y, changes)
+    backward = np.ascontiguousarray(y[::-1])
+    end = Tracker.before(replace(settings, keep=1), backward)
+
+    def weigh(changes: np.ndarray) -> np.ndarray:
+        # Auto knows too little early in a segment, so those points are judged from the other side.
+        weights, bounds = start.single().replay(y, changes), np.array([0, *changes, len(y)])
         early = bounds[:-1, None] + np.arange(_EARLY)
         early = early[2 * early < (bounds[:-1] + bounds[1:])[:, None]]
-        weights[early] = reverse[::-1][early]
-    return weights
+        weights[early] = end.single().replay(backward, len(y) - changes)[::-1][early]
+        return weights
+
+    return weigh
 
 
 def _most_probable(report: np.ndarray) -> np.ndarray:

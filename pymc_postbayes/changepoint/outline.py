@@ -13,7 +13,7 @@ from scipy import ndimage
 from scipy.linalg import solve_triangular
 
 from pymc_postbayes.changepoint.lines import Lines, filled, place_bends
-from pymc_postbayes.changepoint.vector import compiled
+from pymc_postbayes.changepoint.vector import compiled, log
 
 _WANDERING = 0.25  # the share of points in unsteady segments from which a series is outlined
 _POINTS = 70  # the series counts as this many
@@ -22,6 +22,7 @@ _FLOOR = 0.2  # a misfit below this share of the series' variance is hardly seen
 _CHANGE, _SUPPORTED, _SLOPE = 7.0, 2.8, 4.5
 _DISREGARD = 0.95  # the share of those prices that is ignored in placing a change
 _RESTLESS = 0.2  # how fast the learning rate falls as local wander grows against the whole range
+_MANY, _MOSTLY = 5, 0.75  # if this share of many changes is beyond doubt, the series moves in steps
 _VIEW = 250  # a jump is compared with this many points on each side
 _MOST_CANDIDATES = 400
 
@@ -45,16 +46,19 @@ def _outline(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Keep the changes that are beyond doubt, and cut each stretch between them into lines."""
     shape, seen = np.column_stack([_shape(column) for column in x.T]), ~np.isnan(x)
-    jumps = _jumps(shape, changes)
+    gaps = np.array([fit.gaps(changes) for fit in lines])
+    jumps = _jumps(shape, changes, gaps.T > 2)
     settled = np.array([fit.settled[:-1] & fit.settled[1:] for fit in lines])
-    stepped = np.array([fit.gaps(changes) > 1.5 for fit in lines])
-    firm = settled.all(axis=0) | (settled & stepped).any(axis=0) | (jumps > 1)
+    firm = settled.all(axis=0) | (settled & (gaps > 1.5)).any(axis=0) | (jumps > 1)
+    probability = np.zeros(len(x))
+    if len(changes) >= _MANY and firm.mean() >= _MOSTLY:
+        return changes, probability
+
     price = np.full(len(x), np.inf)
     price[:: max(len(x) // _MOST_CANDIDATES, min(len(x) // 150, 2)) + 1] = _CHANGE
     price[~unsteady | ~seen.any(axis=1)] = np.inf
     price[changes[~firm][np.argsort(-jumps[~firm])[:_MOST_CANDIDATES]]] = _SUPPORTED
 
-    probability = np.zeros(len(x))
     rates, found = _learning_rates(shape, seen), list(changes[firm])
     for start, stop in pairwise([0, *changes[firm], len(x)]):
         part = slice(start, stop)
@@ -86,8 +90,11 @@ def _shape(x: np.ndarray) -> np.ndarray:
     return (smooth - smooth.mean()) / (smooth.std() or 1.0)
 
 
-def _jumps(shape: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Return a size that exceeds 1 for a jump far beyond both the steps and the spread nearby."""
+def _jumps(shape: np.ndarray, changes: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """Return a size that exceeds 1 for a jump far beyond both the steps and the spread nearby.
+
+    Less is asked of one that is clean, in that the lines on either side are far apart there.
+    """
     sizes = np.empty(len(changes))
     for i, change in enumerate(changes):
         view = shape[max(change - _VIEW, 0) : change + _VIEW]
@@ -95,7 +102,7 @@ def _jumps(shape: np.ndarray, changes: np.ndarray) -> np.ndarray:
             shape[change : change + 2].mean(0) - shape[max(change - 2, 0) : change].mean(0)
         )
         usual = np.maximum(view.std(0), 8 * np.abs(np.diff(view, axis=0)).mean(0))
-        sizes[i] = np.max(jump / (usual + 1e-12))
+        sizes[i] = np.max(jump / (usual * np.where(clean[i], 0.3, 1) + 1e-12))
     return sizes
 
 
@@ -115,23 +122,32 @@ def _costs(
     shape: np.ndarray, seen: np.ndarray, at: np.ndarray, rates: np.ndarray, shortest: int
 ) -> np.ndarray:
     """Return the loss of the better of a level and a line, between each two candidates."""
-    first, last = np.nonzero(at - at[:, None] >= min(shortest, at[-1]))
-    t, total = np.linspace(-1, 1, len(shape)), np.zeros(len(first))
+    t = np.linspace(-1, 1, len(shape))
+    cost = np.where(at - at[:, None] >= min(shortest, at[-1]), 0.0, np.inf)
     for x, there, rate in zip(shape.T, seen.T, rates, strict=True):
         terms = there * np.array([np.ones(len(x)), t, x, t * t, t * x, x * x])
-        sums: np.ndarray = np.zeros((6, len(at)))
+        sums = np.zeros((6, len(at)))
         sums[:, 1:] = np.add.reduceat(terms, at[:-1], axis=1).cumsum(1)
-        n, t1, x1, tt, tx, xx = sums[:, last] - sums[:, first]
-        share = 1 / np.maximum(n, 1)
-        flat = np.maximum(xx - x1 * x1 * share, 0)
-        sloped = np.maximum(
-            flat - (tx - t1 * x1 * share) ** 2 / (np.abs(tt - t1 * t1 * share) + 1e-12), 0
-        )
-        losses = rate / 2 * n * np.log1p(np.array([flat, sloped]) * (share / _FLOOR))
-        total += np.minimum(losses[0], losses[1] + _SLOPE * 2 / (len(rates) + 1))
-    cost = np.full((len(at), len(at)), np.inf)
-    cost[first, last] = total
+        _add_losses(cost, sums, rate, _SLOPE * 2 / (len(rates) + 1))
     return cost
+
+
+@compiled
+def _add_losses(cost: np.ndarray, sums: np.ndarray, rate: float, slope_price: float) -> None:
+    """Add one column's losses, from its running sums of 1, t, x, t², tx and x²."""
+    for i in range(len(cost)):
+        for j in range(i + 1, len(cost)):
+            n, t, x = sums[0, j] - sums[0, i], sums[1, j] - sums[1, i], sums[2, j] - sums[2, i]
+            share = 1 / max(n, 1.0)
+            tt, tx = (
+                sums[3, j] - sums[3, i] - t * t * share,
+                sums[4, j] - sums[4, i] - t * x * share,
+            )
+            flat = max(sums[5, j] - sums[5, i] - x * x * share, 0.0)
+            sloped = max(flat - tx * tx / (abs(tt) + 1e-12), 0.0)
+            level = rate / 2 * n * log(1 + flat * share / _FLOOR)
+            line = rate / 2 * n * log(1 + sloped * share / _FLOOR)
+            cost[i, j] += min(level, line + slope_price)
 
 
 @compiled

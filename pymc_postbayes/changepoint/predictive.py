@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy.special import roots_hermitenorm
 
-from pymc_postbayes.changepoint.vector import exp, inlined, log
+from pymc_postbayes.changepoint.vector import exp, inlined, log, log_ndtr
 
 _LOG_2PI = math.log(2 * math.pi)
 _MOST_STEPS = 600  # Newton's steps grow by half each, and a value of 1e60 needs hundreds
@@ -19,16 +19,6 @@ _MOST_STEPS = 600  # Newton's steps grow by half each, and a value of 1e60 needs
 def hermite_rule(nodes: int) -> np.ndarray:
     at, weights = roots_hermitenorm(nodes)
     return np.array([at, weights * np.exp(at**2 / 2)])
-
-
-@inlined
-def log_ndtr(u: float) -> float:
-    """Return log Φ(u)."""
-    if u > 8.3:
-        return 0.0
-    if u > -20:
-        return math.log(0.5 * math.erfc(-u / math.sqrt(2)))
-    return math.log((1 - _mills_tail(u)) / -u) - 0.5 * (u * u + _LOG_2PI)
 
 
 @inlined
@@ -61,9 +51,10 @@ def exponential(x: float, j: float, eta: float) -> float:
 def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndarray) -> None:
     """Add every slot's log density. θ₁ integrates out, which leaves the precision τ = θ₂."""
     keep = slots.shape[1]
-    work = np.empty((9, keep))
+    work = np.empty((11, keep))
     v, a, z, lam, centre = work[0], work[1], work[2], work[3], work[4]
     mode, width, peak, total = work[5], work[6], work[7], work[8]
+    height, factor = work[9], work[10]
     for k in range(keep):
         j11, j12, j22, eta1, eta2 = slots[0, k], slots[1, k], slots[2, k], slots[3, k], slots[4, k]
         v[k] = 1 / j11
@@ -78,35 +69,38 @@ def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndar
         moving = 0
         for k in range(keep):
             tau = mode[k]
-            r, pull = tau / (tau + v[k]), a[k] - tau * z[k]
-            tilt = pull * (a[k] + z[k] * (tau + 2 * v[k])) * r * r / (2 * tau)
+            q, pull = 1 / (tau + v[k]), a[k] - tau * z[k]
+            r = tau * q
+            tilt = pull * (a[k] + z[k] * (tau + 2 * v[k])) * r * q / 2
             slope = 2 - 0.5 * r + tilt - lam[k] * (tau - centre[k]) * tau
-            bend = (
-                2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * r / tau + lam[k] * tau * tau
-            )
+            bend = 2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * q + lam[k] * tau * tau
             mode[k], width[k] = tau * (1 + slope / bend), bend
             moving += slope * slope > 1e-3 * bend
         if not moving:
             break
     for k in range(keep):
         width[k], total[k] = 1 / math.sqrt(width[k]), 0.0
-        peak[k] = _exponent(mode[k], v[k], a[k], z[k], lam[k], centre[k])
+        peak[k] = _exponent(mode[k], 1 / math.sqrt(mode[k] + v[k]), a[k], z[k], lam[k], centre[k])
     for i in range(rule.shape[1]):
         node, weight = rule[0, i], rule[1, i]
         for k in range(keep):
             ratio = exp(node * width[k])
             tau = mode[k] * ratio
-            drop = min(_exponent(tau, v[k], a[k], z[k], lam[k], centre[k]) - peak[k], 700.0)
-            total[k] += weight * ratio * ratio * exp(drop) / math.sqrt(tau + v[k])
+            root = 1 / math.sqrt(tau + v[k])
+            height[k] = _exponent(tau, root, a[k], z[k], lam[k], centre[k]) - peak[k]
+            factor[k] = weight * ratio * ratio * root
+        for k in range(keep):
+            total[k] += factor[k] * exp(min(height[k], 700.0))
     for k in range(keep):
-        root = math.sqrt(lam[k])
-        area = log(total[k] * width[k] * root * mode[k] * mode[k] + 1e-300)
-        log_density[k] += peak[k] + area - _LOG_2PI - log_ndtr(centre[k] * root)
+        area = total[k] * width[k] * math.sqrt(lam[k]) * mode[k] * mode[k]
+        log_density[k] += peak[k] + log(area + 1e-300) - _LOG_2PI
+    for k in range(keep):
+        log_density[k] -= log_ndtr(centre[k] * math.sqrt(lam[k]))
 
 
 @inlined
-def _exponent(tau: float, v: float, a: float, z: float, lam: float, centre: float) -> float:
-    return -0.5 * ((tau * z - a) ** 2 / (tau + v) + lam * (tau - centre) ** 2)
+def _exponent(tau: float, root: float, a: float, z: float, lam: float, centre: float) -> float:
+    return -0.5 * (((tau * z - a) * root) ** 2 + lam * (tau - centre) ** 2)
 
 
 @inlined

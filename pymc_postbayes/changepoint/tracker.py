@@ -12,6 +12,7 @@ from pymc_postbayes.changepoint.recursion import Beam
 from pymc_postbayes.core.inputs import count, first
 from pymc_postbayes.core.memory import check_memory
 
+_FEW = 1000
 _NO_RECORD = np.empty((0, 0)), np.empty((0, 0), dtype=np.int32)
 
 
@@ -45,8 +46,10 @@ class Tracker:
     @classmethod
     def of(cls, settings: Settings, columns: int) -> "Tracker":
         model, keep = settings.model, settings.keep
-        floats = keep * columns * model.state(columns, 1).slots[0].size
-        check_memory(floats, f"Keeping {keep:,} hypotheses", "Lower keep.")
+        if keep * columns > _FEW:  # asking the system takes as long as a short series does
+            floats = columns * (keep * model.state(1, 1).slots.size + columns)
+            what = f"Keeping {keep:,} hypotheses for {columns:,} columns"
+            check_memory(floats, what, "Lower keep, or check that each row is one time.")
         beam = recursion.new_beam(keep, model.grace, settings.hazard, columns)
         return cls(model, model.state(columns, keep), beam)
 

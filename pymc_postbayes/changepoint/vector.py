@@ -1,7 +1,7 @@
 """The compiler's settings, and elementary functions that it can turn into vector instructions.
 
 A call to the C library's exp or log forces a loop to take one hypothesis at a time. These are plain
-arithmetic, good to about 1e-15, and make the recursion several times faster.
+arithmetic, good to 13 digits or more, and make the recursion several times faster.
 
 Numba's cache notices an edit only to the file of a `compiled` function. After editing what one
 calls, delete this package's __pycache__.
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 from numba.extending import register_jitable
+from scipy.special import erfcx
 
 OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract"}}
 compiled = njit(cache=True, nogil=True, **OPTIONS)
@@ -24,6 +25,12 @@ _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _ROUNDER = 1.5 * 2.0**52
 _ROUNDER_BITS = int(np.float64(_ROUNDER).view(np.int64))
 LOG_TINY = -700.0
+# erfc(z) = t exp(−z² + P(2t − 1)) with t = 2 / (2 + z), where P is smooth enough to interpolate.
+_ERFC = np.polynomial.chebyshev.cheb2poly(
+    np.polynomial.chebyshev.chebinterpolate(
+        lambda s: np.log(erfcx(4 / (s + 1) - 2) * 2 / (s + 1)), 23
+    )
+)
 
 
 @inlined
@@ -54,3 +61,15 @@ def exp(x: float) -> float:
     scale = np.int64((np.float64(shifted).view(np.int64) + 1023) << 52).view(np.float64)
     value = (low + r4 * (middle + r4 * (high + r4 * (1 / 479001600)))) * scale
     return value if x > LOG_TINY else 0.0
+
+
+@inlined
+def log_ndtr(u: float) -> float:
+    """Return log Φ(u), for the standard normal distribution function Φ."""
+    t = 2 / (2 + abs(u) * math.sqrt(0.5))
+    s, even, odd = 2 * t - 1, 0.0, 0.0
+    for i in range(11, -1, -1):
+        even, odd = even * (s * s) + _ERFC[2 * i], odd * (s * s) + _ERFC[2 * i + 1]
+    exponent = even + s * odd - 0.5 * u * u
+    tail = 0.5 * t * exp(exponent)
+    return log(0.5 * t if u < 0 else 1 - tail) + (exponent if u < 0 else 0.0)

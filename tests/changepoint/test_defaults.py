@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 
 import pymc_postbayes as pb
 from benchmarks.changepoint import series
@@ -81,6 +82,12 @@ def test_one_change(name, rng):
     assert sum(matches([250], one.changepoints, 10) for one in found) >= 9
     assert sum(len(one.changepoints) for one in found) <= 13
     assert np.median(np.concatenate([one.probabilities for one in found])) > 0.8
+
+
+def test_many_steps_in_autocorrelated_noise_are_kept(rng):
+    levels = np.repeat(np.cumsum(rng.choice([-4, 4], 40)), 100)
+    found = changes(levels + lfilter([0.6], [1, -0.8], rng.normal(size=4000)))
+    assert matches(range(100, 4000, 100), found, 5) >= 0.95 * max(len(found), 39)
 
 
 def test_evenly_spaced_steps_are_not_a_season(rng):

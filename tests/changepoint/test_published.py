@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 from scipy import integrate, linalg, stats
 
 import pymc_postbayes as pb
-from pymc_postbayes.changepoint import predictive
 from pymc_postbayes.changepoint.natural import Natural, packed_prior
 from pymc_postbayes.changepoint.tracker import Settings, Tracker
 
@@ -96,11 +95,6 @@ def test_gamma_predictive(length, x):
     expected = np.log(np.average(stats.gamma.pdf(x, shape, scale=1 / rate), weights=mass))
     assert log_predictive(fine, x) == pytest.approx(expected, abs=1e-3)
     assert log_predictive(rough, x) == pytest.approx(expected, abs=0.01)
-
-
-def test_log_ndtr():
-    u = np.array([-1e4, -25, -19.9, -3, 0, 5, 9])
-    assert_allclose([predictive.log_ndtr(x) for x in u], stats.norm.logcdf(u), 1e-12, 1e-15)
 
 
 @pytest.mark.parametrize("family", [cp.Gaussian, cp.Gamma])

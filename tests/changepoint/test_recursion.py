@@ -69,13 +69,14 @@ def test_outline_paths_against_enumeration(rng):
 
 
 @njit
-def exp_and_log(x, y):
-    return vector.exp(x), vector.log(y)
+def vector_functions(x):
+    return vector.exp(x), vector.log(np.exp(x)), vector.log_ndtr(x / 20)
 
 
 @given(st.floats(-690, 690))
 def test_vector_functions(x):
-    exp, log = exp_and_log(x, np.exp(x))
+    exp, log, log_ndtr = vector_functions(x)
+    assert log_ndtr == pytest.approx(special.log_ndtr(x / 20), rel=1e-13, abs=1e-13)
     assert exp == pytest.approx(np.exp(x), rel=2e-13, abs=0)
     assert log == pytest.approx(x, rel=1e-14, abs=1e-14)
 
