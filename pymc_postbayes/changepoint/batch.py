@@ -108,7 +108,8 @@ def detect(
     weights = weigh(changes)
     if rule == "auto" and automatic and len(observed) >= _FEWEST_TO_OUTLINE:
         z = scaled(adjusted, start.beam.scale.T)
-        standing, placed, outlined = outline.revise(z, weights, changes)
+        longest = max(cycle or 0 for cycle in periods)
+        standing, placed, outlined = outline.revise(z, weights, changes, longest)
         if outlined.any() or not np.array_equal(placed, changes):
             changes = placed
             probabilities = np.maximum(

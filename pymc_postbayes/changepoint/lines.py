@@ -9,6 +9,7 @@ _BLOCKS = 8
 # of 250 points from an AR(1) process at 0.8.
 _STEADY_SHARE = 0.3
 _SHORT, _SHORT_RHO = 64, 0.2  # blocks say little about a short segment, so it is judged by its ρ
+_CYCLES = 5
 _TINY = 1e-300
 
 
@@ -25,7 +26,7 @@ class Lines:
     settled: np.ndarray  # whether it is also long enough for that to be sure
 
     @classmethod
-    def through(cls, x: np.ndarray, changes: np.ndarray) -> "Lines":
+    def through(cls, x: np.ndarray, changes: np.ndarray, period: int) -> "Lines":
         t, segments = np.flatnonzero(~np.isnan(x)), len(changes) + 1
         edges = np.searchsorted(t, np.concatenate([[0], changes, [len(x)]]))
         sizes = np.diff(edges)
@@ -45,7 +46,10 @@ class Lines:
         exact = variance <= 1e-24 * mean(x[t] ** 2)
         calm = exact | (slow < _STEADY_SHARE * variance)
         steady = calm | ((sizes < _SHORT) & (rho < _SHORT_RHO))
-        return cls(centre, level, slope, variance, rho, steady, calm & (sizes >= 3 * _BLOCKS))
+        # A season never repeats exactly, and over a few cycles what is left of it looks like change.
+        steady &= sizes >= _CYCLES * period
+        settled = steady & calm & (sizes >= 3 * _BLOCKS)
+        return cls(centre, level, slope, variance, rho, steady, settled)
 
     def gaps(self, changes: np.ndarray) -> np.ndarray:
         """Return how far apart the two lines are at each change, in residual sds."""

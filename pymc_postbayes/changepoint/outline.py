@@ -28,16 +28,16 @@ _MOST_CANDIDATES = 400
 
 
 def revise(
-    z: np.ndarray, weights: np.ndarray, changes: np.ndarray
+    z: np.ndarray, weights: np.ndarray, changes: np.ndarray, period: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the changes that stand, their best places, and the outline's chance of each start."""
     x = np.column_stack([_tamed(*pair) for pair in zip(z.T, weights.T, strict=True)])
-    lines = [Lines.through(column, changes) for column in x.T]
+    lines = [Lines.through(column, changes, period) for column in x.T]
     steady = np.all([fit.steady for fit in lines], axis=0)
     unsteady, probability = np.repeat(~steady, np.diff([0, *changes, len(x)])), np.zeros(len(x))
     if unsteady.mean() > _WANDERING:
         changes, probability = _outline(x, changes, lines, unsteady)
-        lines = [Lines.through(column, changes) for column in x.T]
+        lines = [Lines.through(column, changes, period) for column in x.T]
     return changes, place_bends(x, changes, lines), probability
 
 

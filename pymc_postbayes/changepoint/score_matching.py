@@ -21,13 +21,14 @@ from pymc_postbayes.changepoint.families import (
 from pymc_postbayes.changepoint.model import SegmentModel, finite, mean_and_sd
 from pymc_postbayes.changepoint.natural import Natural, packed_prior
 from pymc_postbayes.changepoint.recursion import absorbs
-from pymc_postbayes.changepoint.vector import compiled
+from pymc_postbayes.changepoint.vector import compiled, inlined
 from pymc_postbayes.core.inputs import count, first, positive
-from pymc_postbayes.weights import IMQ
+from pymc_postbayes.weights import IMQ, imq, imq_slope
 
 _KIND, _RATE, _VARIANCE, _CENTRE, _WIDTH, _PRIOR = range(6)
 _MOST_NODES = 300
 _SMALLEST = 1e-6  # the gamma loss has 1/x², and a smaller x would cancel the prior in rounding
+_imq, _imq_slope = map(inlined, (imq, imq_slope))
 
 
 class Scored(NamedTuple):
@@ -200,9 +201,10 @@ def _calibrate(family: Family, settings: np.ndarray, z: np.ndarray) -> float:
 @compiled
 def _loss_terms(settings: np.ndarray, x: float) -> tuple[float, float, float, float, float, float]:
     """Return what x adds to a packed posterior at ω = 1, which is 2Λ and −2ν, and its weight."""
-    kind, distance = settings[_KIND], (x - settings[_CENTRE]) / settings[_WIDTH]
-    u = 1 / (1 + distance * distance)
-    du = -2 * distance * u * u / settings[_WIDTH]
+    kind, residual, c_squared = settings[_KIND], x - settings[_CENTRE], settings[_WIDTH] ** 2
+    ratio = residual * residual / c_squared
+    u = _imq(ratio)
+    du = -u * _imq_slope(residual, c_squared, ratio)
     if kind == KNOWN_VARIANCE:
         precision = 1 / settings[_VARIANCE]
         return 2 * u * precision**2, 0.0, 0.0, 2 * precision * (u * x * precision - du), 0.0, u

@@ -18,11 +18,12 @@ def find_period(z: np.ndarray) -> int | None:
     also take evenly spaced changes for a season, so a pattern that is mostly one jump is refused.
     """
     z = filled(z[np.argmax(~np.isnan(z)) :][:_SAMPLE])
-    for span in (1, 4, 16, 64):
-        period = _repeat(z[span:] - z[:-span], span)
-        if period and span == 1:
-            return period
-        if period:
+    if period := _repeat(np.diff(z), 1):
+        return period
+    smooth = ndimage.median_filter(z, 3, mode="mirror")
+    for span in (span for span in (4, 16, 64) if len(z) > 20 * span):
+        means = np.convolve(smooth, np.ones(span // 2), "valid")
+        if period := _repeat(means[span:] - means[:-span], span):
             steps = np.median(np.diff(z)[: (len(z) - 1) // period * period].reshape(-1, period), 0)
             pattern = np.cumsum(steps - steps.mean())
             return period if np.abs(steps - steps.mean()).max() < 0.45 * np.ptp(pattern) else None
@@ -41,9 +42,9 @@ def _repeat(steps: np.ndarray, span: int) -> int | None:
     if low == high:
         return None
     clipped = (np.clip(steps, low, high) - low) / (high - low)
-    size = fft.next_fast_len(len(steps) + 2 * longest + 2, real=True)
+    size = fft.next_fast_len(len(steps) + _CYCLES * longest, real=True)
     covariance = fft.irfft(np.abs(fft.rfft(clipped - clipped.mean(), size)) ** 2, size)
-    acf, lags = covariance[: 2 * longest + 2] / covariance[0], np.arange(2, longest + 1)
+    acf, lags = covariance / covariance[0], np.arange(2, longest + 1)
     # A season is a peak above a trough, and is there again after two cycles.
     peaks = (acf[lags] > acf[lags - 1]) & (acf[lags] >= acf[lags + 1])
     rise = acf[lags] - np.maximum(np.minimum.accumulate(acf)[lags], 0)
@@ -52,7 +53,7 @@ def _repeat(steps: np.ndarray, span: int) -> int | None:
         return None
     rough = lags[np.argmax(strength > 0.8 * strength.max())]
     near = lags[np.abs(lags - rough) <= 0.15 * rough]
-    return int(near[np.argmax(acf[near] + acf[2 * near])])
+    return int(near[np.argmax(acf[np.outer(near, np.arange(1, _CYCLES + 1))].sum(axis=1))])
 
 
 def seasonal_part(z: np.ndarray, period: int) -> np.ndarray:
