@@ -50,7 +50,8 @@ class Auto(SegmentModel):
         sample = values[:1000]
         origin = middle(sample)
         step = middle(np.abs(np.diff(sample / 2, append=origin / 2)))
-        return origin, math.ldexp(0.5, math.frexp(step or origin or 1.0)[1])
+        size = max(step, 1e-16 * abs(origin)) if step else origin or 1.0
+        return origin, math.ldexp(0.5, math.frexp(size)[1])
 
     def prime(
         self, state: Bank, column: int, z: np.ndarray, scale: np.ndarray, ahead: bool

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_postbayes.changepoint import history, kinds
+from pymc_postbayes.changepoint.jit import compiled, inlined
 from pymc_postbayes.changepoint.kinds import KINDS
 from pymc_postbayes.changepoint.model import middle
 from pymc_postbayes.changepoint.recursion import absorbs
-from pymc_postbayes.changepoint.vector import compiled, exp, inlined, log
+from pymc_postbayes.graphs.simd import exp, log
 
 # A slot is one flat block, so that the compiler can tell that its fields do not overlap. These have
 # an entry for every kind: the state, and its covariances over σ²;

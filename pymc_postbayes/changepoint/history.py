@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from pymc_postbayes.changepoint.jit import inlined
 from pymc_postbayes.changepoint.model import middle
-from pymc_postbayes.changepoint.vector import inlined
 
 WINDOW = 21
 # The column's scale; its last value and step; its smallest and its usual step that is not a tie;
@@ -34,7 +34,7 @@ def fill(history: np.ndarray, z: np.ndarray, scale: np.ndarray, ahead: bool) -> 
         untied = sizes[sizes > _ROUNDING * abs(level + scale[0] / scale[1])]
         history[_RESOLUTION] = untied.min(initial=history[_RESOLUTION])
     if not len(untied) and (scale[0] + scale[1] * level) % 1 == 0:
-        history[_RESOLUTION] = 1 / scale[1]  # counts, until a smaller step shows otherwise
+        history[_RESOLUTION] = 1 / max(scale[1], _TINY)  # counts, until a smaller step comes
     history[_LEAPS] = _USUAL_LEAPS
     history[_USUAL], history[_TIES] = middle(untied) if len(untied) else 0, 1 - len(untied) / WINDOW
 

@@ -46,7 +46,7 @@ class Lines:
         exact = variance <= 1e-24 * mean(x[t] ** 2)
         calm = exact | (slow < _STEADY_SHARE * variance)
         steady = calm | ((sizes < _SHORT) & (rho < _SHORT_RHO))
-        # A season never repeats exactly, and over a few cycles what is left of it looks like change.
+        # A season never repeats exactly, and over a few cycles its remains look like change.
         steady &= sizes >= _CYCLES * period
         settled = steady & calm & (sizes >= 3 * _BLOCKS)
         return cls(centre, level, slope, variance, rho, steady, settled)

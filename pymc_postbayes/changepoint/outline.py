@@ -12,8 +12,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.linalg import solve_triangular
 
+from pymc_postbayes.changepoint.jit import compiled
 from pymc_postbayes.changepoint.lines import Lines, filled, place_bends
-from pymc_postbayes.changepoint.vector import compiled, log
+from pymc_postbayes.graphs.simd import log
 
 _WANDERING = 0.25  # the share of points in unsteady segments from which a series is outlined
 _POINTS = 70  # the series counts as this many

@@ -8,17 +8,36 @@ their weights for an integral without a Gaussian factor.
 import math
 
 import numpy as np
-from scipy.special import roots_hermitenorm
+from scipy.special import erfcx, roots_hermitenorm
 
-from pymc_postbayes.changepoint.vector import exp, inlined, log, log_ndtr
+from pymc_postbayes.changepoint.jit import inlined
+from pymc_postbayes.graphs.simd import exp, log
 
 _LOG_2PI = math.log(2 * math.pi)
 _MOST_STEPS = 600  # Newton's steps grow by half each, and a value of 1e60 needs hundreds
+# erfc(z) = t exp(−z² + P(2t − 1)) with t = 2 / (2 + z), where P is smooth enough to interpolate.
+_ERFC = np.polynomial.chebyshev.cheb2poly(
+    np.polynomial.chebyshev.chebinterpolate(
+        lambda s: np.log(erfcx(4 / (s + 1) - 2) * 2 / (s + 1)), 23
+    )
+)
 
 
 def hermite_rule(nodes: int) -> np.ndarray:
     at, weights = roots_hermitenorm(nodes)
     return np.array([at, weights * np.exp(at**2 / 2)])
+
+
+@inlined
+def log_ndtr(u: float) -> float:
+    """Return log Φ(u) to 13 digits, in arithmetic that can become vector instructions."""
+    t = 2 / (2 + abs(u) * math.sqrt(0.5))
+    s, even, odd = 2 * t - 1, 0.0, 0.0
+    for i in range(11, -1, -1):
+        even, odd = even * (s * s) + _ERFC[2 * i], odd * (s * s) + _ERFC[2 * i + 1]
+    exponent = even + s * odd - 0.5 * u * u
+    tail = 0.5 * t * exp(exponent)
+    return log(0.5 * t if u < 0 else 1 - tail) + (exponent if u < 0 else 0.0)
 
 
 @inlined
@@ -75,7 +94,7 @@ def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndar
             slope = 2 - 0.5 * r + tilt - lam[k] * (tau - centre[k]) * tau
             bend = 2 - 0.5 * r * r + (a[k] + z[k] * v[k]) ** 2 * r * r * q + lam[k] * tau * tau
             mode[k], width[k] = tau * (1 + slope / bend), bend
-            moving += slope * slope > 1e-3 * bend
+            moving += slope * slope > 0.05 * bend
         if not moving:
             break
     for k in range(keep):
@@ -84,11 +103,11 @@ def gaussian(x: float, slots: np.ndarray, rule: np.ndarray, log_density: np.ndar
     for i in range(rule.shape[1]):
         node, weight = rule[0, i], rule[1, i]
         for k in range(keep):
-            ratio = exp(node * width[k])
-            tau = mode[k] * ratio
+            base = max(1 + node * width[k] / 8, 0.0)  # its 8th power stands for exp, and is faster
+            tau = mode[k] * base**8
             root = 1 / math.sqrt(tau + v[k])
             height[k] = _exponent(tau, root, a[k], z[k], lam[k], centre[k]) - peak[k]
-            factor[k] = weight * ratio * ratio * root
+            factor[k] = weight * base**15 * root
         for k in range(keep):
             total[k] += factor[k] * exp(min(height[k], 700.0))
     for k in range(keep):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from pymc_postbayes.changepoint.vector import OPTIONS, compiled, exp, inlined
+from pymc_postbayes.changepoint.jit import OPTIONS, compiled, inlined
+from pymc_postbayes.graphs.simd import exp
 
 LARGEST = 1e60  # in scaled units; values are cut here, so that their fourth powers stay finite
 SEEN, FRESH, LEADING, LAST_ALARM, GRACE, PATIENCE = range(6)  # the entries of `Beam.clock`

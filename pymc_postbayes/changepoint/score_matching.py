@@ -18,17 +18,17 @@ from pymc_postbayes.changepoint.families import (
     Gaussian,
     GaussianMean,
 )
+from pymc_postbayes.changepoint.jit import compiled, inlined
 from pymc_postbayes.changepoint.model import SegmentModel, finite, mean_and_sd
 from pymc_postbayes.changepoint.natural import Natural, packed_prior
 from pymc_postbayes.changepoint.recursion import absorbs
-from pymc_postbayes.changepoint.vector import compiled, inlined
 from pymc_postbayes.core.inputs import count, first, positive
 from pymc_postbayes.weights import IMQ, imq, imq_slope
 
 _KIND, _RATE, _VARIANCE, _CENTRE, _WIDTH, _PRIOR = range(6)
 _MOST_NODES = 300
 _SMALLEST = 1e-6  # the gamma loss has 1/x², and a smaller x would cancel the prior in rounding
-_imq, _imq_slope = map(inlined, (imq, imq_slope))
+_imq, _imq_slope = inlined(imq), inlined(imq_slope)
 
 
 class Scored(NamedTuple):

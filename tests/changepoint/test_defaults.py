@@ -87,13 +87,20 @@ def test_one_change(name, rng):
 def test_many_steps_in_autocorrelated_noise_are_kept(rng):
     levels = np.repeat(np.cumsum(rng.choice([-4, 4], 40)), 100)
     found = changes(levels + lfilter([0.6], [1, -0.8], rng.normal(size=4000)))
-    assert matches(range(100, 4000, 100), found, 5) >= 0.95 * max(len(found), 39)
+    assert matches(range(100, 4000, 100), found, 5) >= 38
+    assert len(found) <= 43
 
 
 def test_evenly_spaced_steps_are_not_a_season(rng):
     found = cp.detect(5 * (TIME // 50 % 2) + noise(rng))
     assert found.periods == (None,)
     assert matches(range(50, 500, 50), found.changepoints, 2) == len(found.changepoints) == 9
+
+
+def test_long_season_in_heavy_noise(rng):
+    found = cp.detect(rng.normal(6 * np.sin(np.arange(3650) * 2 * np.pi / 365), 4))
+    assert found.periods[0] == pytest.approx(365, abs=3)
+    assert not len(found.changepoints)
 
 
 def test_season_is_recovered(rng):

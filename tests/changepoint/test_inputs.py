@@ -82,6 +82,7 @@ def test_hard_series(model, y, expected):
         (put(Y, slice(150, None), 1e300), [100, 150]),
         (put(Y, slice(0, 60), 0.3), [60, 100]),
         (0.1 * np.arange(200), []),
+        (np.concatenate([Y[:100] * 1e-300, np.zeros(30)]), [100]),
     ],
 )
 def test_series_that_only_the_default_takes(y, expected):

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numba import njit
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_postbayes as pb
-from pymc_postbayes.changepoint import outline, vector
+from pymc_postbayes.changepoint import outline, predictive
 
 cp = pb.changepoint
 
@@ -68,17 +67,9 @@ def test_outline_paths_against_enumeration(rng):
     assert (outline._cheapest_path(cost)[1:-1] == paths[totals.argmin()][1:-1]).all()
 
 
-@njit
-def vector_functions(x):
-    return vector.exp(x), vector.log(np.exp(x)), vector.log_ndtr(x / 20)
-
-
-@given(st.floats(-690, 690))
-def test_vector_functions(x):
-    exp, log, log_ndtr = vector_functions(x)
-    assert log_ndtr == pytest.approx(special.log_ndtr(x / 20), rel=1e-13, abs=1e-13)
-    assert exp == pytest.approx(np.exp(x), rel=2e-13, abs=0)
-    assert log == pytest.approx(x, rel=1e-14, abs=1e-14)
+@given(st.floats(-1e4, 40))
+def test_log_ndtr(u):
+    assert predictive.log_ndtr(u) == pytest.approx(special.log_ndtr(u), rel=1e-13, abs=1e-13)
 
 
 def test_a_segment_can_outlast_the_number_kept(rng):
