@@ -1,6 +1,6 @@
 """From a prior and data to hyperparameters and weights, for the dense and for the sparse GP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,9 @@ class Estimator:
             _STATES_ALIVE * self.setup.kernel.copies * n**2, f"A dense GP on {n:,} rows", advice
         )
         state = self._dense_state(np.arange(n))
+        if self.objective == "loo":  # it has many local optima, so it starts from the evidence's
+            problem = replace(state.problem, objective="loo")
+            state = climb(problem.at(state.theta, state.rows) or state)
         return self._calibrated(state), self.weighting or state.weighting()
 
     def sparse(
@@ -67,8 +70,7 @@ class Estimator:
         return self._calibrated(state), self._extend(state, order, len(many), Z)[order.argsort()], Z
 
     def _search(self, solver: Dense | Sparse, rows: np.ndarray) -> Search:
-        objective = self.objective if isinstance(solver, Dense) else "evidence"
-        problem = Problem(solver, self.setup.y[rows], self.free, objective, not self.weighting)
+        problem = Problem(solver, self.setup.y[rows], self.free, "evidence", not self.weighting)
         return Search(problem, self.setup.kernel, self.setup.X[rows], self.held)
 
     def _dense_state(self, rows: np.ndarray) -> State:

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from pymc_postbayes.gp.training import Problem, State
-from pymc_postbayes.gp.weighting import robust_sd
+from pymc_postbayes.gp.weighting import Rows, robust_sd
 
 _NEIGHBOURS = 11
 _SHORTEST_RUN = 3
@@ -104,10 +104,19 @@ def _outline(
     return core | (near & (np.abs(share - 1) < 0.5)), near & (np.abs(share) < 0.5)
 
 
-def is_shifted(state: State, run: np.ndarray) -> bool:
-    """Say whether a common shift of these rows would gain evidence."""
-    stiffness = state.factor.solve(1.0 * run) @ run
-    return bool(_shift_gain(state, state.alpha @ run, stiffness) > _RUN_EVIDENCE)
+def strains(fitted: State, run: Run, absent: np.ndarray) -> bool:
+    """Say whether the fitted kernel, too, would gain much from shifting a run, and then fit it.
+
+    A kernel that can follow the rows without strain is left to: they may be a true subgroup.
+    """
+    # A fit hides the strain by rejecting the rows on either side of the jump.
+    absent, state = absent & ~(run.rows | run.beside), fitted
+    if (absent != fitted.rows.rejected).any():
+        state = fitted.problem.at(fitted.theta, Rows.without(fitted.problem.y, absent)) or fitted
+    pull, stiffness = state.alpha @ run.rows, state.factor.solve(1.0 * run.rows) @ run.rows
+    gain = _shift_gain(state, pull, stiffness)
+    noise_left = state.noise * np.exp(-2 * gain / state.rows.trust.sum())
+    return gain > max(1.5 * _RUN_EVIDENCE, run.rows.sum()) and noise_left < 25 * fitted.noise
 
 
 def confirmed_runs(state: State, points: np.ndarray) -> Iterator[np.ndarray]:

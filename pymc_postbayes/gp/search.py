@@ -112,16 +112,11 @@ class Search:
         while len(runs) < _MOST_RUNS:
             starts = self._starts(Rows.without(y, absent))
             found = [run for start in starts for run in groups.runs(start, orders, self.points)]
-            if not found:
+            ranked = sorted(found, key=lambda run: -run.gain)
+            distinct = {run.rows.tobytes(): run for run in ranked}.values()
+            run = next((run for run in distinct if groups.strains(fitted, run, absent)), None)
+            if run is None:
                 break
-            # A fit hides the strain by rejecting the rows on either side of the jump.
-            hidden = np.any([run.rows | run.beside for run in found], axis=0)
-            hidden &= ~np.any(runs, axis=0)
-            state = self.problem.at(fitted.theta, Rows.without(y, absent & ~hidden)) or fitted
-            straining = [run for run in found if groups.is_shifted(state, run.rows)]
-            if not straining:
-                break
-            run = max(straining, key=lambda run: run.gain)
             runs.append(run.rows)
             absent = (absent & ~run.beside) | run.rows
         return runs
