@@ -117,10 +117,10 @@ def shapes(sets):
         )
 
 
-def dense_calls(name, outliers, folder):
+def dense_calls(name, folder):
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-    X, y, _, (new, _) = split(name, outliers, 0, folder)
+    X, y, _, (new, _) = split(name, "asymmetric", 0, folder)
     width = X.shape[1]
     warnings.simplefilter("ignore")  # the peers warn of bounds and of deprecations
 
@@ -139,19 +139,34 @@ def dense_calls(name, outliers, folder):
     return lambda: pb.gp.fit(X, y).predict(new), scikit_learn, pymc
 
 
-def sparse_case(n):
+def sparse_case():
     def function(X):
         return np.sin(2 * X[:, 0]) + X[:, 0] * np.cos(X[:, 1]) / 2
 
-    rng = np.random.default_rng(0)
+    rng, n = np.random.default_rng(0), 100_000
     X, new = rng.uniform(-3, 3, (n, 2)), rng.uniform(-3, 3, (2000, 2))
     y = function(X) + rng.normal(0, 0.1, n) + (rng.random(n) < 0.1) * rng.uniform(3, 9, n)
     return X, y, new, function(new)
 
 
-def sparse_calls(n):
-    X, y, new, _ = sparse_case(n)
+def sparse_calls():
+    X, y, new, _ = sparse_case()
     return [lambda: pb.gp.fit(X, y, inducing=200).predict(new)]
+
+
+def dense_speed(name, folder):
+    build = partial(dense_calls, name, folder)
+    ours, *peers = (np.array(in_new_process(build, side)[:2]) for side in range(3))
+    cells = [ours, *(each for peer in peers for each in (peer, peer / ours))]
+    row(name, *(f"{cold:.3g}, {warm:.3g}" for cold, warm in cells))
+
+
+def sparse_speed():
+    print("\nA sparse fit to 100,000 rows with 200 inducing points, two inputs and 10% outliers.")
+    header("First call, s", "Warm, s", "Peak, GB", "Error", "Ordinary sparse GP's error")
+    measured, (X, y, new, truth) = in_new_process(sparse_calls, 0), sparse_case()
+    fits = (pb.gp.fit(X, y, inducing=200, weight=weight) for weight in ("auto", None))
+    row(*(f"{x:.2f}" for x in measured), *(f"{score(fit, new, truth)[0]:.4f}" for fit in fits))
 
 
 def speed(options):
@@ -159,15 +174,5 @@ def speed(options):
     print("\nFit and predict with asymmetric outliers, in seconds: first call, then warm.")
     header("Data", "Default", "scikit-learn", "Speed-up", "pm.gp.Marginal, find_MAP", "Speed-up")
     for name in names:
-        build = partial(dense_calls, name, "asymmetric", options.data)
-        ours, *peers = (np.array(in_new_process(build, side)[:2]) for side in range(3))
-        cells = [ours, *(each for peer in peers for each in (peer, peer / ours))]
-        row(name, *(f"{cold:.3g}, {warm:.3g}" for cold, warm in cells))
-
-    print("\nA sparse fit with 200 inducing points, two inputs and 10% outliers.")
-    header("Rows", "First call, s", "Warm, s", "Peak, GB", "Error", "Ordinary sparse GP's error")
-    for n in (100_000, 1_000_000):
-        X, y, new, truth = sparse_case(n)
-        fits = (pb.gp.fit(X, y, inducing=200, weight=weight) for weight in ("auto", None))
-        errors = [f"{score(fit, new, truth)[0]:.4f}" for fit in fits]
-        row(f"{n:,}", *(f"{x:.2f}" for x in in_new_process(partial(sparse_calls, n), 0)), *errors)
+        dense_speed(name, options.data)
+    sparse_speed()

@@ -32,15 +32,15 @@ def nearest(points: np.ndarray, size: int, among: np.ndarray | None = None) -> n
     return rows[KDTree(points[rows]).query(points, list(ranks), eps=points.shape[1] // 6)[1]]
 
 
-def lone_outliers(points: np.ndarray, problem: Problem, aside: np.ndarray) -> np.ndarray:
+def lone_outliers(points: np.ndarray, problem: Problem) -> np.ndarray:
     """Mark rows far from their neighbours' median, for both the local and the usual spread."""
     lone = np.zeros(len(points), bool)
     for _ in range(3):  # outliers that are gone no longer shield their neighbours
-        around = problem.y[nearest(points, _NEIGHBOURS, ~(aside | lone))]
+        around = problem.y[nearest(points, _NEIGHBOURS, ~lone)]
         medians = np.median(around, axis=1)
         spreads = robust_sd(around - medians[:, None], axis=1)
         usual = np.median(spreads) if problem.informative.all() else 1.0
-        lone = np.abs(problem.y - medians) > 3 * np.maximum(spreads, usual)
+        lone |= np.abs(problem.y - medians) > 3 * np.maximum(spreads, usual)
     return lone
 
 

@@ -50,9 +50,9 @@ class Search:
 
     def from_scratch(self) -> State:
         """Fit without the lone outliers, then try without runs and with peaks."""
-        lone = groups.lone_outliers(self.points, self.problem, np.zeros(len(self.X), bool))
+        lone = groups.lone_outliers(self.points, self.problem)
         fitted = self.with_rows(Rows.without(self.problem.y, lone))
-        return self.with_peaks(self._without_runs(fitted))
+        return self.with_peaks(self._without_runs(fitted, lone))
 
     def with_peaks(self, fitted: State) -> State:
         """Try whether a rougher function explains the rejected groups that are not runs."""
@@ -87,16 +87,14 @@ class Search:
                     return
                 lowest = min(lowest, state.cost)
 
-    def _without_runs(self, fitted: State) -> State:
+    def _without_runs(self, fitted: State, lone: np.ndarray) -> State:
         """Try whether the function bends, or rejects good rows, only to pass through runs."""
         runs, y = self._find_runs(fitted), self.problem.y
         if not runs:
             return fitted
         search = replace(self, problem=replace(self.problem, runs=runs))
         aside = search.problem.in_runs
-        trial = search.with_rows(
-            Rows.without(y, aside | groups.lone_outliers(self.points, self.problem, aside))
-        )
+        trial = search.with_rows(Rows.without(y, aside | (lone & fitted.rows.rejected)))
         confirmed = replace(self.problem, runs=list(groups.confirmed_runs(trial, self.points)))
         if not confirmed.runs:
             return fitted

@@ -23,9 +23,10 @@ _MOST_SIGNAL = 21.0  # log(η²/σ²), beyond which a factorisation loses too ma
 _SIGNAL_PRIOR = (4.0, 6.0)  # the mean and sd of log(η²/σ²)
 _SHAPE_PRIOR_SD = 2.0  # of every other entry of θ, about its start
 _LONGEST_STEP = 1.5
-_MOST_STEPS = 80
+_MOST_STEPS = 60
 _STRICT_STEPS = 2  # outliers that are still in the fit would widen a cutoff that follows the tails
 _HELD_STEPS = 3
+_PATIENT_STEPS = 12
 _SECANTS = 3
 
 
@@ -166,20 +167,31 @@ def climb(state: State, kept: np.ndarray | None = None) -> State:
     For the first steps, `kept` rows have full weight.
     """
     problem, stepper = state.problem, _Stepper(state)
+    if not problem.adaptive:
+        for _ in range(_MOST_STEPS):
+            if (better := stepper.step(state)) is None:
+                break
+            state = better
+        return state
+
+    earlier = state.rows
     for step in range(_MOST_STEPS):
-        change = 0.0
-        if problem.adaptive:
-            rows = state.weighting(strict=step < _STRICT_STEPS and kept is None).rows(problem.y)
-            if step < _HELD_STEPS and kept is not None:
-                rows = Rows(*np.where(kept, Rows.without(problem.y, ~kept), rows))
-            change = _change(state.rows, rows)
-            if change > 0.5:
-                state = problem.at(state.factorised_at, rows) or state
-            if change > 2:
-                stepper.forget()
+        rows = state.weighting(strict=step < _STRICT_STEPS and kept is None).rows(problem.y)
+        if step < _HELD_STEPS and kept is not None:
+            rows = Rows(*np.where(kept, Rows.without(problem.y, ~kept), rows))
+        change = _change(state.rows, rows)
+        # Rows that contradict each other can flip in and out for ever. Stop with them going out.
+        flips = _change(earlier, rows) < change / 4 and rows.trust.sum() < state.rows.trust.sum()
+        if flips and step >= _PATIENT_STEPS:
+            break
+        earlier = state.rows
+        if change > 0.5:
+            state = problem.at(state.factorised_at, rows) or state
+        if change > 2:
+            stepper.forget()
         better = stepper.step(state)
         state = better or state
-        if better is None and change <= 0.5 and (step >= _HELD_STEPS or not problem.adaptive):
+        if better is None and change <= 0.5 and step >= _HELD_STEPS:
             break
     return state
 

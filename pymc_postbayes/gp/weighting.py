@@ -10,6 +10,7 @@ FLAT_TOP = 4  # the default's k: the weight is 0.996 at half the threshold, and 
 _CUTOFF = 2 * ndtri(0.975)  # the default's threshold, in predictive standard deviations
 _MOST_EXCESS = 1e10  # a row this far out has no influence, and more would cost precision
 _HEAVY = 1.8  # the ratio of a variance to the one that the median implies, which is 1 if Gaussian
+_LONGEST_TAIL = 1.035  # the most clean rows there can be for each one within the limit
 _SET_ASIDE = 1e12
 _MAD_TO_SD = 1 / ndtri(0.75)
 
@@ -106,10 +107,12 @@ def widening(errors: np.ndarray, limit: float, fitted: int) -> float:
     square = np.mean(inside**2)
     is_heavy = square > _HEAVY * robust_sd(inside) ** 2
     thins = (shells[1:] > 0) & (shells[1:] <= shells[:-1] * (1.5 if is_heavy else 0.5))
-    clean = sizes[: ends[1 + np.cumprod(thins).sum()]]
+    clean = sizes[: min(ends[1 + np.cumprod(thins).sum()], int(_LONGEST_TAIL * len(inside)))]
     excess = max(np.mean(inside**4) / square**2 - 1, 2) / 2
     optimism = min(fitted * excess / len(inside), 0.5)
-    return max(1, square, _covering_sd(clean, 0.96) ** 2) * (1 + optimism) / (1 - optimism)
+    # With heavy tails a few rows settle the hyperparameters, and new rows fall further out.
+    covering = min(_covering_sd(clean, 0.975 if is_heavy else 0.96), limit / 2)
+    return max(1, square, covering**2) * (1 + optimism) / (1 - optimism)
 
 
 def _covering_sd(sizes: np.ndarray, share: float) -> float:
