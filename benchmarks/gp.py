@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pymc as pm
+from threadpoolctl import threadpool_limits
 
 import pymc_postbayes as pb
 from benchmarks.common import header, row
@@ -124,10 +125,13 @@ def dense_calls(name, folder):
     width = X.shape[1]
     warnings.simplefilter("ignore")  # the peers warn of bounds and of deprecations
 
+    # One thread is the peers' faster setting at these sizes. Ours chooses for itself.
+    @threadpool_limits.wrap(1)
     def scikit_learn():
         kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(width)) + kernels.WhiteKernel()
         GaussianProcessRegressor(kernel).fit(X, y).predict(new, return_std=True)
 
+    @threadpool_limits.wrap(1)
     def pymc():
         with pm.Model():
             ls = pm.LogNormal("ls", 1, 2, shape=width)

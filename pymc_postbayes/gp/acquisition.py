@@ -11,6 +11,7 @@ from scipy.stats import norm, qmc
 from pymc_postbayes.core.inputs import as_floats, positive
 from pymc_postbayes.gp.regression import RegressionFit
 from pymc_postbayes.gp.result import Fit
+from pymc_postbayes.gp.threads import threads_for
 
 _CANDIDATES = 2048
 _POLISHED = 4
@@ -100,10 +101,11 @@ def suggest(
     )
     nearby = np.clip((leader - low) / (high - low) + steps, 0, 1)
     candidates = np.vstack([qmc.Sobol(size, seed=rng).random(_CANDIDATES), nearby])
-    polished = [
-        minimize(with_slope, start, jac=True, bounds=[(0, 1)] * size, options={"maxfun": 30})
-        for start in candidates[np.argsort(loss(candidates))[:_POLISHED]]
-    ]
+    with threads_for(len(fit.setup.X) ** 2):
+        polished = [
+            minimize(with_slope, start, jac=True, bounds=[(0, 1)] * size, options={"maxfun": 30})
+            for start in candidates[np.argsort(loss(candidates))[:_POLISHED]]
+        ]
     return np.clip(low + min(polished, key=lambda each: each.fun).x * (high - low), low, high)
 
 

@@ -13,7 +13,7 @@ from pymc_postbayes.gp.training import Objective, Problem, State, centred, climb
 from pymc_postbayes.gp.weighting import Weighting, widening
 
 _PILOT_ROWS = 600  # a sparse fit starts from a dense one on this many rows, or two for each point
-_TRAINING_ROWS = 20_000  # more would no longer move the hyperparameters
+TRAINING_ROWS = 20_000  # more would no longer move the hyperparameters
 _STATES_ALIVE = 2
 
 
@@ -39,7 +39,7 @@ class Estimator:
         return self._calibrated(state), self.weighting or state.weighting()
 
     def sparse(
-        self, inducing: int | np.ndarray, rng: np.random.Generator
+        self, inducing: int | np.ndarray, size: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, Weighting, np.ndarray]:
         """Return θ, the weights and the inducing points.
 
@@ -47,9 +47,8 @@ class Estimator:
         and then all.
         """
         kernel, X, y = self.setup.kernel, self.setup.X, self.setup.y
-        size = inducing if isinstance(inducing, int) else len(inducing)
         order = rng.permutation(len(y))
-        few, many = order[: max(_PILOT_ROWS, 2 * size)], order[: max(_TRAINING_ROWS, 10 * size)]
+        few, many = order[: max(_PILOT_ROWS, 2 * size)], order[: max(TRAINING_ROWS, 10 * size)]
         floats = kernel.copies * _STATES_ALIVE * max(len(few) ** 2, len(many) * min(size, len(y)))
         check_memory(floats, f"A sparse GP with {size:,} inducing points", "Use fewer.")
 

@@ -11,9 +11,10 @@ from pymc.gp.cov import BaseCovariance
 
 from pymc_postbayes.core.inputs import count, positive
 from pymc_postbayes.gp.data import Data, response_scale
-from pymc_postbayes.gp.estimate import Estimator
+from pymc_postbayes.gp.estimate import TRAINING_ROWS, Estimator
 from pymc_postbayes.gp.kernels import NAMED
 from pymc_postbayes.gp.regression import RegressionFit, Setup, mean_at
+from pymc_postbayes.gp.threads import threads_for
 from pymc_postbayes.gp.training import Objective
 from pymc_postbayes.gp.weighting import Weighting
 from pymc_postbayes.graphs.walk import is_random
@@ -97,12 +98,13 @@ def fit(
     estimator = Estimator(setup, weighting, objective, *_free_and_held(setup, sigma, fixed))
     jitter = None if jitter is None else positive(jitter, "jitter")
     if inducing is None:
-        return RegressionFit(setup, *estimator.dense(), None, jitter)
-    is_number = isinstance(inducing, Real)
+        with threads_for(len(setup.y) ** 3):
+            return RegressionFit(setup, *estimator.dense(), None, jitter)
+    is_number, rng = isinstance(inducing, Real), np.random.default_rng(random_seed)
     points = count(inducing, "inducing") if is_number else data.columns.read(inducing, "inducing")
-    return RegressionFit(
-        setup, *estimator.sparse(points, np.random.default_rng(random_seed)), jitter
-    )
+    size = points if isinstance(points, int) else len(points)
+    with threads_for(min(len(setup.y), TRAINING_ROWS) * size**2):
+        return RegressionFit(setup, *estimator.sparse(points, size, rng), jitter)
 
 
 def set_up(data: Data, kernel: Any, mean_func: Any, is_robust: bool) -> Setup:

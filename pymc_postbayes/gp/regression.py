@@ -19,6 +19,7 @@ from pymc_postbayes.gp.dense import DensePosterior
 from pymc_postbayes.gp.kernels import Kernel, NamedKernel
 from pymc_postbayes.gp.result import Curve, Fit
 from pymc_postbayes.gp.sparse import SparsePosterior, chunks
+from pymc_postbayes.gp.threads import threads_for
 from pymc_postbayes.gp.user_kernel import UserKernel
 from pymc_postbayes.gp.weighting import Weighting
 
@@ -182,7 +183,8 @@ class RegressionFit(Fit):
 
     def moments(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the latent mean and variance at the rows of a float matrix, without any checks."""
-        mean, variance = latent_moments(self.setup.kernel, self._theta, self._posterior, X)
+        with threads_for(len(self._posterior.basis) ** 3):
+            mean, variance = latent_moments(self.setup.kernel, self._theta, self._posterior, X)
         return self.setup.baseline(X) + self.setup.scale * mean, self.setup.scale**2 * variance
 
     def _joint(self, X: np.ndarray, draws: int) -> tuple[np.ndarray, np.ndarray]:
