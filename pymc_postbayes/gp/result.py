@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _KIND = "Gaussian process fit"
 _FORMAT = 1
+_MODULES = {"regression": ".regression", "series": ".series.result"}  # by family
 
 
 class Curve(NamedTuple):
@@ -121,5 +123,6 @@ def load(path: stored.PathLike, **functions: Any) -> Fit:
     Python code is not stored. If the `kernel` or `mean_func` held any, pass it again by that name.
     """
     file = stored.load(path, _KIND, _FORMAT)
+    import_module(_MODULES[file.metadata["family"]], __package__)
     families = {subclass.family: subclass for subclass in Fit.__subclasses__()}
     return families[file.metadata["family"]]._restore(file.metadata | functions, file.arrays)

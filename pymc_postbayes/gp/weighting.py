@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from pymc_postbayes.weights import imq
+
 FLAT_TOP = 4  # the default's k: the weight is 0.996 at half the threshold, and 0.004 at twice it
 _CUTOFF = 2 * ndtri(0.975)  # the default's threshold, in predictive standard deviations
 _MOST_EXCESS = 1e10  # a row this far out has no influence, and more would cost precision
@@ -62,7 +64,7 @@ class Weighting:
         distance = (y - self.centre) / self.threshold
         inflation = 1 + self.gain * distance**power
         shift = power * self.gain * distance ** (power - 1) / (self.threshold * inflation)
-        return Rows(y, shift, inflation, 1 / (1 + distance**power))
+        return Rows(y, shift, inflation, imq(distance**power))
 
     def weights(self, y: np.ndarray) -> np.ndarray:
         """Return (1 + x)^(−1/2), which is what users are shown."""

@@ -1,5 +1,7 @@
 """What a fit offers: files, draws and a plot."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import arviz as az
@@ -63,3 +65,10 @@ def test_the_plot_follows_the_chosen_column(rng):
     assert (ax.get_xlabel(), ax.get_ylabel()[:6]) == ("x", "height")
     assert ax.get_ylim()[1] < 10
     plt.close(ax.figure)
+
+
+def test_a_fit_does_not_wait_for_numba_to_load():
+    script = "import sys, pymc_postbayes as pb; pb.gp.fit([0, 1], [1, 3]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "pymc_postbayes.gp.fitting" in loaded
+    assert "numba" not in loaded
