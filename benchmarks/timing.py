@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.common import header, row
 
 
-def measure(build, side):
-    """Return the first call's time, the median of three more, and the peak memory in GB."""
+def measure(build, side, repeats=3):
+    """Return the first call's time, the median of some more, and the peak memory in GB."""
     call, times = build()[side], []
-    for _ in range(4):
+    for _ in range(1 + repeats):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
@@ -27,13 +27,13 @@ def measure(build, side):
     )
 
 
-def in_new_process(build, side):
+def in_new_process(build, side, repeats=3):
     with tempfile.TemporaryDirectory() as cache:
         empty_cache = patch.dict(
             os.environ, PYTENSOR_FLAGS=f"base_compiledir={cache}", NUMBA_CACHE_DIR=cache
         )
         with empty_cache, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(measure, build, side).result()
+            return pool.submit(measure, build, side, repeats).result()
 
 
 def race(cases):

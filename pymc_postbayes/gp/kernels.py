@@ -72,7 +72,7 @@ class NamedKernel:
     """η² k(r), with a lengthscale for each column. Derivatives cost one product with K in all."""
 
     given: np.ndarray | None = None
-    copies = 6
+    copies = 9
 
     def __init__(self, name: str, X: np.ndarray, y_scale: float) -> None:
         self.name, self.y_scale = name, y_scale
@@ -98,10 +98,12 @@ class NamedKernel:
 
     def diagonal(self, X: np.ndarray) -> BlockAt:
         def block(theta: np.ndarray) -> Block:
-            values, by_variance = np.full(len(X), np.exp(theta[0])), np.eye(len(theta))[0]
-            return Block(
-                values, lambda g: g @ values * by_variance, lambda v: v @ values * by_variance
-            )
+            values = np.full(len(X), np.exp(theta[0]))
+
+            def weigh(v: np.ndarray) -> np.ndarray:
+                return v @ values * np.eye(len(theta))[0]
+
+            return Block(values, weigh, weigh)
 
         return block
 

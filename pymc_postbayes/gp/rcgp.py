@@ -1,6 +1,5 @@
 """The robust conjugate GP inside a PyMC model, with priors on its hyperparameters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +10,10 @@ from pymc.distributions.distribution import support_point
 from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pymc.gp.util import JITTER_DEFAULT
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.gp import fitting, trees
 from pymc_postbayes.gp.data import Data
 from pymc_postbayes.gp.regression import RegressionFit, Setup
@@ -21,6 +22,7 @@ from pymc_postbayes.gp.weighting import Rows
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import is_constant, is_random, rebuild
 
+_COPIES = 8  # of the covariance matrix, in a gradient
 _PILOT_DENSE_ROWS = 2000
 
 
@@ -34,6 +36,7 @@ class _Judged:
     rows: Rows
     weights: Any
     sigma: Any
+    rule: tuple[fitting.Weight, float | None]  # the weight and the share of outliers
 
     @property
     def variance(self) -> Any:
@@ -174,7 +177,8 @@ class RCGP(pm.gp.gp.Base):
             if judged and _same(data, judged.data):
                 judged = replace(judged, sigma=_noise_sd(given["sigma"]))
             else:
-                judged = whole._judge(given["X"], given["y"], given["sigma"], "auto", None)
+                rule = judged.rule if judged else ("auto", None)
+                judged = whole._judge(given["X"], given["y"], given["sigma"], *rule)
         judged = judged or whole._conditioned()
         if pred_noise and judged.sigma.ndim > 0:
             raise ValueError("sigma differs by row, so the noise at new inputs is unknown.")
@@ -187,21 +191,25 @@ class RCGP(pm.gp.gp.Base):
         self, X: Any, y: Any, sigma: Any, weight: fitting.Weight, outlier_share: float | None
     ) -> _Judged:
         X, y, sigma = _values(X, "X"), _values(y, "y"), _noise_sd(sigma)
-        data, at_start = Data.read(X, y), _starting_values(pm.modelcontext(None))
-        setup = fitting.set_up(data, "expquad", lambda X: at_start(self.mean_func(X)), True)
+        data = Data.read(X, y)
+        what, advice = f"An RCGP on {len(data.y):,} rows", "Use pb.gp.fit with `inducing`."
+        check_memory(_COPIES * len(data.y) ** 2, what, advice)
+        setup = fitting.set_up(data, "expquad", lambda X: _at_start(self.mean_func(X)), True)
         weighting = fitting.fixed_weighting(weight, outlier_share, setup)
         if weighting is None:
-            pilot = self._pilot(setup, at_start)
+            pilot = self._pilot(setup)
             setup, weighting = pilot.setup, pilot.weighting
         rows, baseline = weighting.rows(setup.y), setup.baseline(setup.X)
         rows = rows._replace(y=baseline + setup.scale * rows.y, shift=rows.shift / setup.scale)
         weights = data.label(weighting.weights(setup.y))
-        return _Judged(data, setup.X, data.y[data.observed], rows, weights, sigma)
+        return _Judged(
+            data, setup.X, data.y[data.observed], rows, weights, sigma, (weight, outlier_share)
+        )
 
-    def _pilot(self, setup: Setup, at_start: Callable[[Any], Any]) -> RegressionFit:
+    def _pilot(self, setup: Setup) -> RegressionFit:
         data, level = setup.data, setup.scale * np.median(setup.y)
         kernel = trees.edited(
-            self.cov_func, lambda _, __, x: at_start(x) if isinstance(x, Variable) else x
+            self.cov_func, lambda _, __, x: _at_start(x) if isinstance(x, Variable) else x
         )
 
         def mean_func(X: np.ndarray) -> np.ndarray:
@@ -239,16 +247,13 @@ def _loo_score(judged: _Judged, mean: Any, K: Any, is_weighted: bool) -> Any:
     return (counts * pm.logp(pm.Normal.dist(centre, pt.sqrt(variance)), y)).sum()
 
 
-def _starting_values(model: pm.Model) -> Callable[[Any], np.ndarray]:
-    """Return a function that evaluates a graph with the model's variables at their start."""
-    starts: dict[Variable, Variable] = {}
-
-    def at_start(graph: Any) -> np.ndarray:
-        return evaluate(rebuild([pt.as_tensor(graph)], starts)[0])
-
-    for rv in model.free_RVs:
-        starts[rv] = pt.constant(at_start(support_point(rv)).astype(rv.dtype))
-    return at_start
+def _at_start(graph: Any) -> np.ndarray:
+    """Evaluate a graph with the model's variables where a sampler would start them."""
+    graph = pt.as_tensor(graph)
+    free = pm.modelcontext(None).free_RVs
+    used = set(ancestors([graph], blockers=free)).intersection(free)
+    starts = {rv: pt.constant(_at_start(support_point(rv)).astype(rv.dtype)) for rv in used}
+    return evaluate(rebuild([graph], starts)[0])
 
 
 def _values(data: Any, name: str) -> Any:
