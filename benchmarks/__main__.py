@@ -15,6 +15,7 @@ PARTS = [
     "real_data",
     "bootstrap",
     "mmd",
+    "diagnostics",
     "gp",
     "kalman",
     "changepoint",
