@@ -2,16 +2,24 @@
 
 A loss (`WSM`, `MMD`, `DensityPower`, `KSD`, `LogLoss`) takes the place of a model's likelihood.
 `sample` and `sample_bootstrap` apply one to an ordinary model, and `compare` and `plot_compare` set
-the results beside those of ``pm.sample``. `Potential` and `generalise` put a loss into a model for
-any PyMC sampler, and `standard` takes it out again. `gp`, `kalman` and `changepoint` hold the
-robust Gaussian processes, filters and changepoint detectors.
+the results beside those of ``pm.sample``. `loo`, `outliers`, `influence` and `sensitivity` look
+into one fit, and `decide` acts on it. `Potential` and `generalise` put a loss into a model for any
+PyMC sampler, and `standard` takes it out again. `gp`, `kalman` and `changepoint` hold the robust
+Gaussian processes, filters and changepoint detectors.
 """
 
 from importlib import import_module
 from types import ModuleType
 
 from pymc_postbayes import datasets, weights
-from pymc_postbayes.diagnostics.compare import compare, plot_compare
+from pymc_postbayes.decisions.decide import decide
+from pymc_postbayes.diagnostics.compare import compare
+from pymc_postbayes.diagnostics.influence import influence
+from pymc_postbayes.diagnostics.loo import loo
+from pymc_postbayes.diagnostics.outliers import outliers
+from pymc_postbayes.diagnostics.plots import plot_compare, plot_influence, plot_weights
+from pymc_postbayes.diagnostics.predictive import plot_predictive
+from pymc_postbayes.diagnostics.sensitivity import sensitivity
 from pymc_postbayes.inference.bootstrap.sample import sample_bootstrap
 from pymc_postbayes.inference.sample import sample
 from pymc_postbayes.losses.density_power import DensityPower
@@ -38,10 +46,18 @@ __all__ = [
     "__version__",
     "compare",
     "datasets",
+    "decide",
     "generalise",
+    "influence",
+    "loo",
+    "outliers",
     "plot_compare",
+    "plot_influence",
+    "plot_predictive",
+    "plot_weights",
     "sample",
     "sample_bootstrap",
+    "sensitivity",
     "standard",
     "weights",
 ]

@@ -1,1 +1,1 @@
-"""Reading results: tables and plots that set fits side by side."""
+"""Reading results: scores, influence, outliers, and the tables and plots that show them."""

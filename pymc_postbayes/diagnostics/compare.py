@@ -1,123 +1,148 @@
-"""Setting the parameters of several fits side by side."""
+"""Setting several fits side by side: their parameters, and how well they predict."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import arviz as az
+import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
 
-_MAX_PANELS = 40
+from pymc_postbayes.diagnostics.draws import check_fits, for_each_fit
+from pymc_postbayes.diagnostics.fitted import Fitted
+from pymc_postbayes.diagnostics.ranking import rank, verdict
+from pymc_postbayes.diagnostics.scores import RowScores, score_rows, trimmed_rows
+from pymc_postbayes.diagnostics.summary import beside, summarise
+from pymc_postbayes.diagnostics.table import Comparison, joined
 
 
 def compare(
     fits: Mapping[str, xr.DataTree],
     *,
-    model: pm.Model | None = None,
+    model: pm.Model | Mapping[str, pm.Model] | None = None,
     var_names: str | Sequence[str] | None = None,
     ci_prob: float | None = None,
-) -> pd.DataFrame:
-    """Tabulate each parameter under several fits, which may differ in chains and draws.
+    loss: Mapping[str, Any] | None = None,
+    scores: bool = True,
+) -> Comparison:
+    """Tabulate each parameter under several fits, and rank the fits by how well they predict.
+
+    Each row is scored by the fit to the other rows, as in `loo`. The rank comes from the trimmed
+    log score, which leaves out, for all fits alike, the rows that any of them gives a chance under
+    0.001 or lists among its `outliers`. A fit is clearly worse than the best if it is behind by
+    more than 4 and by more than two standard errors.
 
     Parameters
     ----------
     fits : dict
-        Results of ``pm.sample``, `sample` or `sample_bootstrap`, by name, the baseline first.
-    model : pm.Model, optional
-        If given, only its free variables are listed by default, and not its Deterministics.
+        Results of ``pm.sample``, `sample` or `sample_bootstrap`, by name, the baseline first. They
+        may differ in chains and draws, and may have been reloaded.
+    model : pm.Model or dict, optional
+        The model that was fitted, or one for each fit by name. The scores need it, and by default
+        take that of the enclosing block. If one is given, its Deterministics are not listed.
     var_names : str or list of str, optional
         By default, the variables that all the fits have.
     ci_prob : float, optional
         The probability of the equal-tailed intervals. By default, ArviZ's ``stats.ci_prob``.
+    loss : dict, optional
+        By the fit's name, any loss that holds a function or an array, which a result cannot store.
+    scores : bool, default True
+        Whether to score the fits.
 
     Returns
     -------
-    pandas.DataFrame
-        A row for each parameter and fit, with the `mean`, the `sd`, the interval's ends, and
-        `shift` = (mean − baseline's mean) / baseline's sd.
+    Comparison
+        A DataFrame with a row for each parameter and fit: the `mean`, the `sd`, the interval's
+        ends, and `shift` = (mean − baseline's mean) / baseline's sd. It prints with a verdict and
+        with its attribute `scores`, in which each score has a standard error in ``<score>_se``:
+
+        - `rank`, from 1, and `clearly_worse`;
+        - `trimmed_log_score` and `log_score`: sums over rows, where higher is better;
+        - `crps`: the mean over rows in the units of the data, where lower is better;
+        - `difference`: the ranking score less the best fit's, with the error of that difference;
+        - `n_unreliable`: how many rows have too high a Pareto k.
 
     Examples
     --------
-    >>> with pm.Model():
+    >>> with pm.Model() as model:
     ...     mu = pm.Normal("mu", 0, 100)
     ...     y = pm.Normal("y", mu, 1, observed=[4.0, 4.5, 5.0, 5.5, 6.0, 35.0])
     ...     bayes = pb.sample(loss=pb.LogLoss(), random_seed=1)
     ...     robust = pb.sample(loss=pb.WSM(), random_seed=1)
-    >>> table = pb.compare({"Bayes": bayes, "WSM": robust})
+    >>> table = pb.compare({"Bayes": bayes, "WSM": robust}, model=model)
     >>> table.loc["mu", "mean"].round(1).to_dict()
     {'Bayes': 10.0, 'WSM': 5.0}
+    >>> table.best, table.is_clear, table.trimmed["y"].tolist()
+    ('WSM', True, [5])
     """
-    tables = {
-        name: az.summary(draws, kind="stats", ci_kind="eti", ci_prob=ci_prob, round_to="none")
-        for name, draws in _shared_posteriors(fits, model, var_names).items()
-    }
-    baseline = next(iter(tables.values()))
-    for table in tables.values():
-        table["shift"] = (table["mean"] - baseline["mean"]) / baseline["sd"]
-    order = pd.MultiIndex.from_product([baseline.index, list(tables)], names=["parameter", "fit"])
-    return pd.DataFrame(pd.concat(tables).swaplevel()).reindex(order)
+    posteriors = shared_posteriors(fits, model, var_names)
+    tables = {name: summarise(draws, ci_prob) for name, draws in posteriors.items()}
+    table = Comparison(beside(tables, next(iter(tables)), "fit"))
+    table.scores, table.trimmed, table.notes = pd.DataFrame(), {}, []
+    if not scores:
+        return table
+    if model is None and pm.Model.get_context(error_if_none=False) is None:
+        table.notes.append("Pass model= for out-of-sample scores.")
+        return table
+
+    found, caveats = _score(fits, model, loss)
+    if found:
+        marks, first = trimmed_rows(found), next(iter(found.values()))
+        table.scores = rank(found, marks)
+        table.trimmed = {name: first[name].labels[mark] for name, mark in marks.items()}
+        table.notes += verdict(table.scores, table.trimmed)
+    table.notes += [*_largest_shift(table), *caveats]
+    return table
 
 
-def plot_compare(
-    fits: Mapping[str, xr.DataTree],
-    *,
-    model: pm.Model | None = None,
-    var_names: str | Sequence[str] | None = None,
-    **kwargs: Any,
-) -> Any:
-    """Plot each parameter's posterior density under several fits, one parameter to a panel.
-
-    Parameters
-    ----------
-    fits, model, var_names
-        As for `compare`. By default, the largest variables are left out until 40 panels suffice.
-    **kwargs
-        For ``arviz.plot_dist``.
-
-    Returns
-    -------
-    arviz_plots.PlotCollection
-
-    Examples
-    --------
-    >>> with pm.Model():
-    ...     mu = pm.Normal("mu", 0, 100)
-    ...     y = pm.Normal("y", mu, 1, observed=[4.0, 4.5, 5.0, 5.5, 6.0, 35.0])
-    ...     fits = {"Bayes": pb.sample(loss=pb.LogLoss()), "WSM": pb.sample(loss=pb.WSM())}
-    >>> plot = pb.plot_compare(fits)
-    """
-    posteriors = _shared_posteriors(fits, model, var_names)
-    first = next(iter(posteriors.values())).isel(chain=0, draw=0)
-    names = list(first.data_vars)
-    while var_names is None and len(names) > 1 and sum(first[n].size for n in names) > _MAX_PANELS:
-        names.remove(max(names, key=lambda name: first[name].size))
-    # Fits of unequal shape are padded with NaN, which a density plot skips.
-    extent = {
-        dim: max(each.sizes[dim] for each in posteriors.values()) for dim in ("chain", "draw")
-    }
-    trees = {}
-    for name, draws in posteriors.items():
-        padding = {dim: (0, size - draws.sizes[dim]) for dim, size in extent.items()}
-        padded = draws[names].drop_vars(extent, errors="ignore").pad(padding)
-        numbered = padded.assign_coords({dim: range(size) for dim, size in extent.items()})
-        trees[str(name)] = xr.DataTree.from_dict({"posterior": numbered})
-    hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
-    plot = az.plot_dist(trees, **{**kwargs, "visuals": hidden | kwargs.get("visuals", {})})
-    plot.add_legend("model", title="fit")
-    return plot
-
-
-def _shared_posteriors(
-    fits: Mapping[str, xr.DataTree], model: pm.Model | None, var_names: str | Sequence[str] | None
-) -> dict[str, xr.Dataset]:
-    if not isinstance(fits, Mapping) or isinstance(fits, xr.DataTree) or not fits:
-        raise TypeError('fits must be a dict of results by name, as in {"Bayes": a, "WSM": b}.')
+def _score(
+    fits: Mapping[str, xr.DataTree], model: Any, loss: Any
+) -> tuple[dict[str, dict[str, RowScores]], list[str]]:
+    """Return the scores of the fits that have them, and why the others have none."""
+    models, losses = for_each_fit(model, fits, "model"), for_each_fit(loss, fits, "loss")
+    found: dict[str, dict[str, RowScores]] = {}
+    refusals: dict[str, list[str]] = {}
     for name, fit in fits.items():
-        if not isinstance(fit, xr.DataTree) or "posterior" not in fit.children:
-            raise TypeError(
-                f"The fit '{name}' is not a sampler's result: it has no posterior group."
-            )
+        try:
+            terms = score_rows(Fitted.read(fit, models[name], losses[name]))
+            _check_same_rows(terms, next(iter(found.values()), terms))
+        except ValueError as error:
+            refusals.setdefault(str(error), []).append(name)
+        else:
+            found[name] = terms
+    notes = [f"No scores for {joined(names)}. {cause}" for cause, names in refusals.items()]
+    notes += [note for terms in found.values() for each in terms.values() for note in each.notes]
+    return found, list(dict.fromkeys(notes))
+
+
+def _check_same_rows(terms: Mapping[str, RowScores], first: Mapping[str, RowScores]) -> None:
+    if terms.keys() != first.keys() or not all(
+        np.array_equal(each.counts, first[name].counts)
+        and np.array_equal(each.values, first[name].values)
+        for name, each in terms.items()
+    ):
+        raise ValueError(
+            "Its observed variables, their values or their frequency weights are not those of the "
+            "first fit, and scores compare only on the same rows."
+        )
+
+
+def _largest_shift(table: pd.DataFrame) -> list[str]:
+    shifts = table["shift"].abs().dropna()
+    fits = table.index.unique("fit")
+    if len(fits) < 2 or shifts.empty:
+        return []
+    parameter, fit = shifts.index[np.argmax(shifts)]
+    return [
+        f"The largest shift from {fits[0]} is {shifts.max():.1f} sds, in {parameter} under {fit}."
+    ]
+
+
+def shared_posteriors(
+    fits: Mapping[str, xr.DataTree], model: Any, var_names: str | Sequence[str] | None
+) -> dict[str, xr.Dataset]:
+    """Return each fit's draws of the variables that are to be compared."""
+    check_fits(fits)
     posteriors = {name: fit["posterior"].to_dataset() for name, fit in fits.items()}
     first = next(iter(posteriors.values()))
     if var_names is not None:
@@ -125,7 +150,7 @@ def _shared_posteriors(
     else:
         names = (
             [str(name) for name in first.data_vars]
-            if model is None
+            if not isinstance(model, pm.Model)
             else [rv.name for rv in model.free_RVs]
         )
         names = [name for name in names if all(name in draws for draws in posteriors.values())]

@@ -122,14 +122,9 @@ def as_model(posterior: Posterior, guard_data: bool = True) -> pm.Model:
     return _edited_copy(model, edit)
 
 
-def copy_model(model: pm.Model) -> pm.Model:
-    """Return a model with its own copy of each ``pm.Data``."""
-    return _edited_copy(model, lambda fgraph, memo: None)
-
-
 def restore_distributions(model: pm.Model) -> pm.Model:
     """Copy a model, making an observed variable of each loss that has a distribution."""
-    twin = copy_model(model)
+    twin = _edited_copy(model, lambda fgraph, memo: None)
     for potential in list(twin.potentials):
         declared = read_marker(potential)
         if declared is None or not declared.recipe.is_distribution:

@@ -1,0 +1,1 @@
+"""Decisions that hold up when the predictive distribution is somewhat wrong."""

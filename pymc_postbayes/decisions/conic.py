@@ -1,0 +1,63 @@
+"""Solving a cvxpy problem with Clarabel, whatever the units of its variables."""
+
+import warnings
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+_TOLERANCES = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], 1e-10)
+_STEP_FRACTIONS = (0.9, 0.7, 0.5)  # shorter steps get an exponential cone past a stall
+
+
+class Unbounded(ValueError):
+    """The objective has no minimum."""
+
+
+def solve(objective: Any, constraints: Sequence[Any], size: float | None = None) -> float:
+    """Minimise, and set the variables. `size` is their magnitude, and the one found is returned.
+
+    A solver balances a cone programme's matrix, but not its right-hand side, and its tolerances
+    suit a solution near 1. Dividing that side by `size` divides the solution by it.
+    """
+    import cvxpy as cp
+
+    problem = cp.Problem(cp.Minimize(objective), list(constraints))
+    data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})
+    sides = np.abs(data["b"][data["b"] != 0])
+    size = size or (float(np.median(sides)) if len(sides) else 1.0)
+    scaled = {"c": data["c"]} | ({"P": size * data["P"]} if "P" in data else {})
+    worth = max(abs(x).max() for x in scaled.values()) or 1.0
+    scaled = {name: x / worth for name, x in scaled.items()} | {"b": data["b"] / size}
+
+    best = None
+    for fraction in _STEP_FRACTIONS:
+        options = _TOLERANCES | {"max_step_fraction": fraction}
+        found = chain.solve_via_data(problem, data | scaled, solver_opts=options)
+        best = found if str(found.status).endswith("Solved") else best
+        if str(found.status) == "Solved":
+            break
+    if best is None:
+        raise _failure(str(found.status))
+    x = size * np.array(best.x)
+    solution = SimpleNamespace(
+        x=x,
+        z=worth * np.array(best.z),
+        obj_val=size * worth * best.obj_val,
+        **{name: getattr(best, name) for name in ("status", "solve_time", "iterations")},
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Solution may be inaccurate")  # the gap says by how much
+        problem.unpack_results(solution, chain, inverse)
+    return max(float(np.sqrt(np.mean(x**2))), 1e-3 * size)
+
+
+def _failure(status: str) -> ValueError:
+    if status.endswith("DualInfeasible"):
+        return Unbounded("The cost falls without limit. Add constraints that bound x.")
+    return ValueError(
+        f"The solver stopped with the status {status}. See that some x meets the constraints. If "
+        "so, divide what the cost squares or exponentiates by its typical size, as in "
+        "cp.square((x - scenarios) / 1000)."
+    )

@@ -1,0 +1,186 @@
+"""Carrying a fit's draws over to a changed objective, in place of sampling it afresh.
+
+A small change needs only importance weights. For a larger one, the weighted minimiser finds the new
+mode, and the draws follow the affine map between the two Gaussian approximations. Weights then
+correct what that map misses. A bootstrap has no density to weigh by, so its draws only move.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import positions
+from pymc_postbayes.core.rows import weighted
+from pymc_postbayes.core.term import DataTerm
+from pymc_postbayes.diagnostics.fitted import Fitted, objective_values
+from pymc_postbayes.diagnostics.psis import log_sum, smooth
+
+_EASY_K, _EASY_SHARE = 0.5, 0.5  # weights alone serve if they leave this share of the draws
+_MAX_CORRECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Weighted draws of the new posterior p′, and KL(p ‖ p′) from the fit's own posterior p."""
+
+    theta: np.ndarray
+    log_weights: np.ndarray
+    pareto_k: float
+    divergence: float
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.exp(self.log_weights)
+
+    @property
+    def share(self) -> float:
+        """The effective sample size, over the number of draws."""
+        return float(1 / (len(self.theta) * np.sum(self.weights**2)))
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """An approximation with covariance ``factor @ factor.T``."""
+
+    mean: np.ndarray
+    factor: np.ndarray
+
+    def divergence(self, other: "Gaussian") -> float:
+        """Return KL(self ‖ other)."""
+        ratios = np.linalg.svd(np.linalg.solve(other.factor, self.factor), compute_uv=False) ** 2
+        offset = np.linalg.solve(other.factor, self.mean - other.mean)
+        return float(offset @ offset + np.sum(ratios - 1 - np.log(ratios))) / 2
+
+    def stretch_to(self, other: "Gaussian") -> np.ndarray:
+        """Return the matrix that gives offsets the other's covariance, without rotating them."""
+        axes, lengths, _ = np.linalg.svd(np.linalg.solve(self.factor, other.factor))
+        return self.factor @ (axes * lengths) @ axes.T @ np.linalg.inv(self.factor)
+
+
+class Carrier:
+    """Carries the draws of one fit."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted = fitted
+
+    def carry(self, target: Objective) -> Carried:
+        theta = self.fitted.theta
+        if self.fitted.is_bootstrap or (self._is_gaussian and self._is_quadratic(target)):
+            return self._move_unweighted(target)
+        rise = objective_values(target, theta) - self._values
+        best = self._weigh(theta, rise, rise.mean())
+        is_easy = best.pareto_k < _EASY_K and best.share > _EASY_SHARE
+        if is_easy or not self.fitted.posterior.parameters.is_continuous:
+            return best
+
+        def weigh(moved: np.ndarray, log_volume: float) -> Carried:
+            moved_rise = objective_values(target, moved) - self._values - log_volume
+            return self._weigh(moved, moved_rise, rise.mean())
+
+        moved, log_volume = self._move(self._approximate(target))
+        found = weigh(moved, log_volume)
+        best, log_volume = (found, log_volume) if found.share > best.share else (best, 0.0)
+        for _ in range(_MAX_CORRECTIONS):
+            if best.pareto_k < _EASY_K and best.share > _EASY_SHARE:
+                break
+            found = weigh(best.theta + best.weights @ best.theta - best.theta.mean(0), log_volume)
+            if not found.share > best.share:
+                break
+            best = found
+        return best
+
+    @cached_property
+    def mode(self) -> np.ndarray:
+        """The minimum nearest to the draws, with a hierarchy's scales at their medians."""
+        start = np.median(self.fitted.theta, axis=0)
+        start[self._moving] = self.fitted.centre[self._moving]
+        return self.fitted.objective.descend(start, self._moving, attempts=30).theta[0]
+
+    @cached_property
+    def _moving(self) -> np.ndarray:
+        """The positions that the map moves. A hierarchy's scales collapse at a joint mode."""
+        blocks, scales = (
+            self.fitted.posterior.parameters.blocks,
+            self.fitted.posterior.hierarchy.scales,
+        )
+        return positions([block for block in blocks if block not in scales])
+
+    @cached_property
+    def _source(self) -> Gaussian:
+        return self._approximate(self.fitted.objective)
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return objective_values(self.fitted.objective, self.fitted.theta)
+
+    @cached_property
+    def _is_gaussian(self) -> bool:
+        parameters = self.fitted.posterior.parameters
+        return parameters.is_continuous and self._is_quadratic(self.fitted.objective)
+
+    @staticmethod
+    def _is_quadratic(objective: Objective) -> bool:
+        return objective.degree(objective.losses[0][0].parameters.blocks) <= 2
+
+    def _approximate(self, objective: Objective) -> Gaussian:
+        mode = objective.descend(self.mode, self._moving, attempts=30).theta[0]
+        hessian = objective.hessian(mode, exact=self._is_gaussian)
+        factor = inverse_root(hessian[np.ix_(self._moving, self._moving)])
+        if self.fitted.is_bootstrap:
+            spread = factor.T @ _gradient_variance(objective, mode) @ factor
+            sizes, axes = np.linalg.eigh(spread)
+            factor = factor @ axes * np.sqrt(np.maximum(sizes, 1e-10 * sizes.max()))
+        return Gaussian(mode[self._moving], factor)
+
+    def _move(self, target: Gaussian) -> tuple[np.ndarray, float]:
+        stretch, moved = self._source.stretch_to(target), self.fitted.theta.copy()
+        offsets = moved[:, self._moving] - self._source.mean
+        moved[:, self._moving] = target.mean + offsets @ stretch.T
+        return moved, float(np.linalg.slogdet(stretch)[1])
+
+    def _move_unweighted(self, target: Objective) -> Carried:
+        approximation = self._approximate(target)
+        moved = self._move(approximation)[0]
+        if self.fitted.is_bootstrap:
+            divergence = _fitted_to(self.fitted.theta).divergence(_fitted_to(moved))
+        else:
+            divergence = self._source.divergence(approximation)
+        return Carried(moved, np.full(len(moved), -np.log(len(moved))), 0.0, divergence)
+
+    @staticmethod
+    def _weigh(theta: np.ndarray, rise: np.ndarray, mean_rise: float) -> Carried:
+        """KL(p ‖ p′) is the objective's mean rise under p, plus the log ratio of normalisers."""
+        log_weights, k = smooth(-rise[None])
+        log_ratio = log_sum(np.nan_to_num(-rise, nan=-np.inf)) - np.log(len(rise))
+        return Carried(theta, log_weights[0], float(k[0]), max(float(mean_rise + log_ratio), 0.0))
+
+
+def row_gradients(objective: Objective, term: DataTerm, theta: np.ndarray) -> np.ndarray:
+    """Return the gradient at one θ of one copy of each of a term's rows."""
+    weights, at = objective.weights.get(term, term.counts[None]), term.at(theta)
+    with np.errstate(all="ignore"):
+        parts = [
+            rows.weighing(weights).row_gradients(theta, at)
+            for each, rows in objective.losses
+            if each is term
+        ]
+    return weighted(np.sum(parts, axis=0), (weights.T > 0) * 1.0)
+
+
+def _gradient_variance(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """Return the variance of a bootstrap draw's gradient, from its weights and from its prior."""
+    variance = np.abs(np.diag(np.diag(replace(objective, losses=()).hessian(theta))))
+    for term in dict.fromkeys(term for term, _ in objective.losses):
+        weights = objective.weights.get(term, term.counts[None])[0]
+        gradients = row_gradients(objective, term, theta)
+        gradients = gradients - weights @ gradients / weights.sum()
+        variance += gradients.T @ (weights[:, None] * gradients)
+    return variance
+
+
+def _fitted_to(theta: np.ndarray) -> Gaussian:
+    whitening = inverse_root(np.atleast_2d(np.cov(theta.T)))
+    return Gaussian(theta.mean(axis=0), np.linalg.inv(whitening).T)

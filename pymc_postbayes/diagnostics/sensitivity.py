@@ -1,0 +1,91 @@
+"""How a posterior depends on its learning rate."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.diagnostics.carry import Carrier
+from pymc_postbayes.diagnostics.fitted import Fitted
+from pymc_postbayes.diagnostics.psis import good_k
+from pymc_postbayes.diagnostics.summary import beside, summarise
+from pymc_postbayes.diagnostics.table import listed
+
+
+def sensitivity(
+    idata: xr.DataTree,
+    factors: Any = (0.5, 2.0),
+    *,
+    model: pm.Model | None = None,
+    ci_prob: float | None = None,
+    loss: Any = None,
+) -> pd.DataFrame:
+    """Tabulate each parameter with the learning rate multiplied by some factors, without refitting.
+
+    Where the data outweigh the prior, a factor c leaves the means alone and divides the sds by √c.
+    A mean that shifts shows a prior in conflict with the data.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        A result of ``pm.sample`` or `sample`, which may have been reloaded.
+    factors : array_like, default (0.5, 2)
+        The multiples of every term's rate. 1 is always listed.
+    model, loss
+        As for `loo`.
+    ci_prob : float, optional
+        As for `compare`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each parameter and factor, with the columns of `compare`, where `shift` is from
+        the fit itself, and `pareto_k`, which should be under 0.7.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", 0, 1)
+    ...     y = pm.Normal("y", mu, 1, observed=[3.0, 4.0, 5.0])
+    ...     table = pb.sensitivity(pb.sample(loss=pb.LogLoss(), random_seed=1), [1 / 3, 3])
+    >>> table.loc["mu", "mean"].round(1).tolist()
+    [2.0, 3.0, 3.6]
+    """
+    factors = {positive(float(x), "A factor") for x in as_floats(factors, "factors").ravel()}
+    fitted = Fitted.read(idata, model, loss)
+    if fitted.is_bootstrap:
+        raise ValueError(
+            "A bootstrap takes its spread from the data, and not from a learning rate. To see "
+            "what its prior does, compare it with a fit that has prior_weight=0."
+        )
+    carrier, tables, k = Carrier(fitted), {}, {}
+    for factor in sorted(factors | {1.0}):
+        carried = carrier.carry(_scaled(fitted, factor))
+        tables[factor] = summarise(fitted.constrained(carried.theta), ci_prob, carried.weights)
+        k[factor] = carried.pareto_k
+    if far := [f"{factor:g}" for factor in k if k[factor] > good_k(len(fitted.theta))]:
+        warnings.warn(
+            f"At the factors {listed(far)} the posterior changes too much for the draws to follow, "
+            "so those rows are rough. Use factors nearer to 1.",
+            stacklevel=2,
+        )
+    table = beside(tables, 1.0, "factor")
+    return table.assign(pareto_k=np.tile(list(k.values()), len(tables[1.0])))
+
+
+def _scaled(fitted: Fitted, factor: float) -> Objective:
+    """Multiply the losses, and the Gaussian terms that calibrate them, by a factor."""
+    posterior = fitted.posterior
+    weights = dict.fromkeys(posterior.log_priors, 1.0)
+    for each in posterior.resolved:
+        for penalty, weight in ((each.top_up, factor), (each.guard, 1.0)):
+            if penalty is not None:
+                weights[posterior.log_factor(penalty)] = weight
+    objective = replace(fitted.objective, log_priors=list(weights), prior_weight=weights)
+    return objective.weighted({term: factor * term.counts for term in posterior.terms})
