@@ -74,7 +74,7 @@ def place_bends(x: np.ndarray, changes: np.ndarray, lines: list[Lines]) -> np.nd
     for fit in lines:
         low, high = np.sort([fit.variance[:-1], fit.variance[1:]], axis=0)
         possible &= (fit.steady[:-1] | fit.steady[1:]) & (high <= 3 * low)
-        possible &= fit.gaps(changes) < np.maximum(2.5, 5 * fit.rho[1:])
+        possible &= fit.gaps(changes) < np.maximum(2.5, 6 * np.maximum(fit.rho[:-1], fit.rho[1:]))
     bounds = np.concatenate([[0], changes, [len(x)]])
     for i in np.flatnonzero(possible):
         start, change, stop = bounds[i : i + 3]
