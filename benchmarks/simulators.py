@@ -63,7 +63,7 @@ def toggle_graph(a1, a2, b1, b2, mu, sigma, gamma, size):
         rng, both = pm.TruncatedNormal.dist(means, 0.5, lower=0, rng=rng, return_next_rng=True)
         return both[0], both[1], rng
 
-    start, rng = pt.full(size, 10.0, dtype="float64"), pt.random.shared_rng(seed=None)
+    start, rng = pm.DiracDelta.dist(np.float64(10), size=size), pt.random.shared_rng(seed=None)
     u, _, _ = pytensor.scan(
         step,
         outputs_info=[start, start, rng],

@@ -26,7 +26,7 @@ REASONS = {
     "is discrete": "discrete",
     "vector of counts": "count vector",
     "is multivariate": "multivariate",
-    "only Normal": "not Normal",
+    "dependent rows": "dependent rows",
     "on a circle": "circular",
     "cannot differentiate": "no derivative",
     "no log-density": "no density",

@@ -74,7 +74,8 @@ class SandwichCalibration:
         gradients = self._rows.row_gradients(theta, self.term.at(theta))
         gradients = weighted(gradients, (counts > 0)[:, None] * 1.0)
         rest_hessian = rest.hessian(theta)
-        curvature = self._secant(theta, rest) if self.term.kinked else self._alone.hessian(theta)
+        expected = self.bound.curvature or self._alone.hessian
+        curvature = self._secant(theta, rest) if self.term.kinked else expected(theta)
 
         whitening = inverse_root(self.rate * curvature + rest_hessian)
         shares, axes = np.linalg.eigh(

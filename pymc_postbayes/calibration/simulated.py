@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytensor.tensor as pt
 
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration
+from pymc_postbayes.core.kernels import Kernel
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.rows import Column
@@ -16,15 +18,16 @@ from pymc_postbayes.losses.base import Bound
 from pymc_postbayes.simulation import emulator
 from pymc_postbayes.simulation.comparisons import Columns, Pooled, RowWise
 from pymc_postbayes.simulation.emulator import Polynomial
+from pymc_postbayes.simulation.features import resolving_lengths, robust_scales
 from pymc_postbayes.simulation.nodes import Nodes
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm
-from pymc_postbayes.simulation.start import Start, prior_draws
+from pymc_postbayes.simulation.start import Start
 
 # Errors in a parameter's centre, in posterior sds. The larger adds 4% to its variance.
 _NODE_ERROR, _EMULATOR_ERROR, _NOTABLE_ERROR = 0.1, 0.2, 0.4
 _CHEAP_WORK, _MAX_WORK = 2e5, 2e7  # kernel values in one evaluation
 _MAX_EMULATED = 20  # parameters
-_MAX_MOVES, _MAX_SETS = 8, 40000
+_MAX_MOVES, _MAX_SETS = 12, 40000
 
 
 class SimulatorFit:
@@ -54,25 +57,34 @@ class SimulatorFit:
         )
 
     def _find_start(self) -> Nodes | None:
-        term, loss = self.term, self.term.observation.loss
-        sds = self.prior.sds(term.parameters.initial)
-        sds = np.where(np.isfinite(sds), sds, 3 + 3 * np.abs(term.parameters.initial))
-        is_alike, is_noisy = self.replicates.examine(prior_draws(term, sds)[::-1])
-        nodes = Nodes.of(term, is_alike)
-        start = Start(self.replicates, nodes, self.prior, sds)
-        kernel, length = loss.shape
-        unit = None if length is None else np.full(term.event_size, length)
-        runners = start.for_like_rows(unit, kernel.lengths) if is_alike else start.for_unlike_rows()
+        start = Start(self.replicates, self.prior)
+        is_alike, is_noisy = self.replicates.examine(start.candidates()[::-1])
+        nodes = Nodes.of(self.term, is_alike)
+        start = replace(start, nodes=nodes)
+        runners = (
+            start.for_like_rows(*self._kernel(True))
+            if is_alike
+            else start.for_unlike_rows(is_noisy)
+        )
         self.theta, self.factor = runners.theta[0], runners.axes[0] / 2
-        self.comparison: Pooled | RowWise
-        if is_alike:
-            self.comparison = Pooled.around(self.replicates, self.theta, kernel, unit)
-            self.comparison = replace(self.comparison, is_free=loss.free_mass)
-            return nodes
-        self.comparison = RowWise.around(self.replicates, self.theta, kernel, unit, loss.free_mass)
+        self.comparison = self._compare(is_alike)
         if not is_noisy:
             self._require_trend()
         return nodes
+
+    def _kernel(self, is_alike: bool) -> tuple[Kernel, Any]:
+        """Return the kernel and its unit, or None where each row is to have its own."""
+        term = self.term
+        kernel, length = term.observation.loss.shape
+        if length is not None or not is_alike:
+            return kernel, length and np.full(term.event_size, length)
+        unit = robust_scales(term.points, term.counts, term.name)
+        lengths = resolving_lengths(term.points / unit[:, None], term.counts)
+        return replace(kernel, lengths=lengths), unit
+
+    def _compare(self, is_alike: bool) -> Pooled | RowWise:
+        is_free, kind = self.term.observation.loss.free_mass, Pooled if is_alike else RowWise
+        return kind.around(self.replicates, self.theta, *self._kernel(is_alike), is_free)
 
     def _require_trend(self) -> None:
         """Tell a noiseless curve, such as an ODE's solution, from noise with a seed of its own."""
@@ -81,7 +93,7 @@ class SimulatorFit:
         errors = np.median(np.abs(data - sets[:, 0]), axis=1)
         spread = np.median(np.abs(data - np.median(data, axis=1, keepdims=True)), axis=1)
         if np.all(errors > 0.8 * spread):
-            sign = "different generators give the same values, and those do not follow the rows"
+            sign = "its best fit, all generators give the same values, which do not follow the rows"
             raise self.replicates.ignores_generator(self.theta, sign)
 
     def _on_nodes(self, nodes: Nodes) -> Bound | None:
@@ -104,26 +116,36 @@ class SimulatorFit:
             size *= 2
         return None
 
+    def _approach(self) -> None:
+        """Follow rough emulators downhill, until one has its minimum and its spread in view."""
+        index, size = self.term.index, len(self.term.index)
+        for move in range(_MAX_MOVES):
+            before, factor = self.theta, self.factor
+            rough = _Runs(self, 3 * emulator.n_terms(size, 2) + 20, move)
+            rough.simulate(2 if self.comparison.shares_noise else 1)
+            self._settled(rough.bound)
+            root = np.linalg.qr(factor[index].T, mode="r").T
+            axes, widths, _ = np.linalg.svd(np.linalg.solve(root, self.factor[index]), False)
+            step = np.linalg.solve(root, (self.theta - before)[index]) / self.comparison.spread
+            moved = np.linalg.norm(step) / np.sqrt(size)
+            if moved < 0.8 and 0.4 < widths.min() <= widths.max() < 1.8:
+                return
+            # At the edge of what was simulated, the curvature is the barrier's.
+            widths = np.clip(widths, 0.3 if moved < 1.2 else 1.3, 2.5)
+            self.factor = np.zeros_like(factor)
+            self.factor[index, :size] = root @ axes * widths
+            if isinstance(self.comparison, RowWise):
+                self.comparison = self._compare(False)
+
     def _emulated(self) -> Bound:
-        """Move a rough emulator onto the fit, then simulate until two halves of a fine one agree."""
+        """Simulate around the fit until two halves of the simulations give the same emulator."""
         term, size = self.term, len(self.term.index)
         if size > _MAX_EMULATED:
             raise ValueError(
                 f"'{term.name}' has {size} parameters, and a simulator that is costly or cannot be "
                 f"differentiated is fitted only up to {_MAX_EMULATED}. Fix some, or give it a logp."
             )
-        rough = _Runs(self, 3 * emulator.n_terms(size, 2) + 20)
-        for move in range(_MAX_MOVES):
-            before, factor = self.theta[term.index], self.factor[term.index]
-            rough.simulate(2 if self.comparison.shares_noise else 1)
-            self._settled(rough.bound)
-            root = inverse_root(factor @ factor.T)
-            widths = np.linalg.svdvals(root.T @ self.factor[term.index])
-            moved = np.linalg.norm((self.theta[term.index] - before) @ root) / np.sqrt(size)
-            if (moved < 1.2 and 0.4 < widths.min() <= widths.max() < 1.8) or move == _MAX_MOVES - 1:
-                break
-            rough = _Runs(self, len(rough.points), move + 1)
-
+        self._approach()
         degree = 3 if size <= 7 else 2
         runs = _Runs(self, max(5 * emulator.n_terms(size, degree) // 2, 100), _MAX_MOVES)
         runs.simulate(2)
@@ -135,6 +157,15 @@ class SimulatorFit:
                 break
             wanted = len(runs.passes) * min((error / _EMULATOR_ERROR) ** 2, 3)
             runs.simulate(2 * int(np.ceil((min(wanted, most) - len(runs.passes)) / 2)))
+        offset = (self.theta - runs.points.mean(axis=0))[term.index]
+        if (
+            offset @ np.linalg.solve(np.atleast_2d(np.cov(runs.points[:, term.index].T)), offset)
+            > 4 * size
+        ):
+            raise ValueError(
+                f"The search for the fit of '{term.name}' did not settle; it was still moving at "
+                f"{term.describe(self.theta)}. Give narrower priors, or initvals near the fit."
+            )
         if not error < _NOTABLE_ERROR:
             warnings.warn(
                 f"The simulator of '{term.name}' is so noisy that the draws' centre has an error "
@@ -146,7 +177,13 @@ class SimulatorFit:
     def _bound(self, summary: Any, columns: Columns, work: int, barrier: Any = 0) -> Bound:
         rows = pt.specify_shape(self.comparison.rows(summary, columns) + barrier, self.term.n_rows)
         self._summary = summary, dict(columns)
-        return Bound(self.term, rows, columns, work=work)
+        bound = Bound(self.term, rows, columns, work=work)
+        if isinstance(self.comparison, RowWise):
+            return bound
+        mean = self.term.rows(summary, columns)
+        return replace(
+            bound, curvature=partial(self.comparison.curvature, mean, factor=self.factor)
+        )
 
     def _settled(self, build: Any) -> Bound:
         """Move to the minimum of a loss. A free mass is fixed at 1 if it would be above that."""
@@ -179,9 +216,7 @@ class SimulatorFit:
     def _gap(self, one: Bound, other: Bound) -> float:
         """Return how far apart two losses put the fit, in posterior sds for each parameter."""
         index = self.term.index
-        points = emulator.design(
-            self.theta, self.factor / emulator.SPREAD, index, 32 + 2 * len(index)
-        )
+        points = emulator.design(self.theta, self.factor, index, 32 + 2 * len(index))
         values = [
             np.concatenate([objective.value(x) for x in np.array_split(points, 4)])
             for objective in (Objective([(self.term, b.rows(self.rate))], []) for b in (one, other))
@@ -202,7 +237,9 @@ class _Runs:
 
     def __init__(self, fit: SimulatorFit, size: int, number: int = 0) -> None:
         self.fit, self.number, term = fit, number, fit.term
-        self.points = emulator.design(fit.theta, fit.factor, term.index, size)
+        self.points = emulator.design(
+            fit.theta, fit.comparison.spread * fit.factor, term.index, size
+        )
         self.passes: list[np.ndarray] = []
         self._places = term.rows(emulator.coordinates(term)).values(term.at(self.points))
 

@@ -209,7 +209,7 @@ class Density:
             if on_edge.any() and term.values.ndim == 1:
                 outside |= on_edge & ~np.isfinite(term.evaluate(self.kernel, theta))
         if outside.any():
-            raise ValueError(
+            raise NoDensity(
                 f"'{term.name}' has the value {term.values[outside][0]:g}, at position "
                 f"{inputs.first(outside)}, outside the support of its {term.family} distribution. "
                 "Correct such values, set them to NaN to leave them out, or choose a distribution "

@@ -119,7 +119,7 @@ class Objective:
         return hessian
 
     def sds(self, theta: np.ndarray) -> np.ndarray:
-        """Return each entry's sd given the others, from the curvature; infinite if there is none."""
+        """Return each entry's sd given the others, which is infinite if it has no curvature."""
         with np.errstate(divide="ignore"):
             return np.nan_to_num(np.abs(np.diag(self.hessian(theta)))) ** -0.5
 

@@ -56,6 +56,8 @@ class Recipe:
         logp = pm.logp(
             rv, y if rv.dtype.startswith("float") else y.astype(rv.dtype), warn_rvs=False
         )
+        if is_random(logp):  # PyMC conditions on any noise that it cannot integrate out
+            raise NotImplementedError
         return rebuild([logp], {blank: var for var, blank in hidden.items()})[0]
 
 

@@ -136,6 +136,11 @@ def _second(like: Any, x: Any) -> Any:
     return np.full(both.shape, x) if both.size < 1000 else np.broadcast_to(x, both.shape)
 
 
+def _clip(x: Any, lower: Any, upper: Any) -> Any:
+    """Let the lower end prevail, as PyTensor does: PyMC passes x itself for an open upper one."""
+    return np.clip(x, lower, np.maximum(lower, upper))
+
+
 def _power(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return x ** (exponent.item() if np.ndim(exponent) == 0 else exponent)
 
@@ -146,7 +151,7 @@ _MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
     ps.Pow: _power,
     ps.Identity: lambda x: x,
     ps.Second: _second,
-    ps.Clip: np.clip,
+    ps.Clip: _clip,
     ps.Softplus: _softplus,
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     ps.TriGamma: lambda x: special.zeta(2, x),

@@ -1,6 +1,7 @@
 """What every loss provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -34,6 +35,8 @@ class Bound:
     """Whether the expression is still the loss when y is replaced."""
     start: Any = None
     """A θ near the loss's minimum, if building the loss found one."""
+    curvature: Callable[[np.ndarray], np.ndarray] | None = None
+    """The summed loss's Hessian at θ in expectation under the model, if that is known."""
     needs_guard: bool = True
     """Whether a bootstrap should keep any guard that calibration gives the loss."""
 

@@ -27,7 +27,7 @@ _LEAST_RELIABILITY = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Noisy:
-    """One column with error: its records, and the error's quantiles at the normal scores `_FINE`."""
+    """One column's records, and its error's quantiles at the normal scores `_FINE`."""
 
     data: Variable
     column: int

@@ -15,7 +15,7 @@ class Berkson:
     """Berkson error: the true covariate is x = w + ν, with ν independent of the recorded w.
 
     It arises where w is a nominal dose, or the mean of a group. Each row's true covariate has the
-    prior DP(`alpha`, F_i), where F_i is the law of w_i + ν, and w_i counts as one observation of it.
+    prior DP(`alpha`, F_i), where F_i is the law of w_i + ν, and w_i counts as one observation.
 
     Parameters
     ----------

@@ -40,7 +40,7 @@ class Integrand:
         return cls(term, nodes, term.array(columns, covariates.node_weights(), 2), columns)
 
     def at_nodes(self, build: Any) -> list[Variable]:
-        """Build graphs from the term's arguments and its covariates, then take them at the nodes."""
+        """Build graphs from the term's arguments and covariates, and take them at the nodes."""
         blanks = {data: pt.tensor(shape=var.type.shape[1:]) for data, var in self.nodes.items()}
         graphs = inline(build(rebuild(self.term.arguments, blanks), list(blanks.values())))
         graphs = vectorize_graph(graphs, {blanks[data]: var for data, var in self.nodes.items()})
@@ -112,7 +112,7 @@ def published_squares(at: Integrand) -> Variable:
 
 
 def published_mmd(at: Integrand, covariates: Covariates, length: float | None) -> Variable:
-    """Return the MMD² between the joint laws of (x, y) and (x, g(x) + e), under a product kernel."""
+    """Return the MMD² between the laws of (x, y) and (x, g(x) + e), under a product kernel."""
     term, (mu, sigma) = at.term, at.normal()
     n_nodes = len(covariates.node_weights())
     x = [at.columns[var].value.reshape(n_nodes, term.n_rows, -1) for var in at.nodes.values()]

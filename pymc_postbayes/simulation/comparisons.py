@@ -1,6 +1,7 @@
 """The MMD between simulations and data, as a loss for each row."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -8,8 +9,8 @@ from pytensor.graph.basic import Variable
 from scipy import stats
 
 from pymc_postbayes.core.kernels import Kernel
-from pymc_postbayes.core.rows import Column
-from pymc_postbayes.simulation.features import Features, mean_kernel, robust_scales, subsample
+from pymc_postbayes.core.rows import Column, Rows
+from pymc_postbayes.simulation.features import Features, mean_kernel, subsample
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm
 
 type Columns = dict[Variable, Column]
@@ -18,6 +19,7 @@ _POOL = 2000
 _REFERENCE_SIMULATIONS, _REFERENCE_SETS = 20000, 64
 _BANDWIDTH = 1.5  # noise sds, as for Normal data
 _CUTOFF = 3.8
+_SPREAD = 1.6  # of the points at which an emulator is fitted, in posterior sds
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,16 @@ class Pooled:
     unit: np.ndarray
     features: Features
     data_mean: np.ndarray
-    is_free: bool = False
+    is_free: bool
 
     shares_noise = False
+    spread = _SPREAD
 
     @classmethod
     def around(
-        cls, replicates: Replicates, theta: np.ndarray, kernel: Kernel, unit: np.ndarray | None
+        cls, replicates: Replicates, theta: np.ndarray, kernel: Kernel, unit: Any, is_free: bool
     ) -> "Pooled":
         term = replicates.term
-        unit = robust_scales(term.points, term.counts, term.name) if unit is None else unit
         data = subsample(term.points, term.counts, _POOL // 2)
         centre, unit = np.median(data, axis=1)[:, None], unit[:, None]
         simulated = _draw(replicates, theta, -(-_POOL // term.n_rows)).reshape(len(data), -1)
@@ -50,7 +52,7 @@ class Pooled:
         pool = np.hstack([(data - centre) / unit, simulated, 1.3 * simulated[:, ::4]])
         features = Features.spanning(kernel, pool)
         mean = features.mean((term.points - centre) / unit, term.counts)
-        return cls(term, centre, unit, features, mean)
+        return cls(term, centre, unit, features, mean, is_free)
 
     @property
     def sets_per_pass(self) -> int:
@@ -69,6 +71,21 @@ class Pooled:
     def of_nodes(self, values: Variable, weights: Variable, columns: Columns) -> Variable:
         """Return the summary of weighted simulations, as a graph."""
         return weights @ self._similarities(values[:, :, 0], columns) @ self._mixing(columns)
+
+    def curvature(self, mean: Rows, theta: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Return the Gauss-Newton Hessian, from differences along the columns of `factor`.
+
+        Where the data barely determine a direction, the exact Hessian is noise times the curvature
+        of μ, and would pass for information.
+        """
+        steps = 1e-3 * np.vstack([factor.T, -factor.T, 0 * theta])
+        *sides, centre = mean.values(self.term.at(theta + steps))
+        slopes = np.linalg.pinv(factor.T) @ np.subtract(*np.split(np.array(sides), 2)) / 2e-3
+        if self.is_free:
+            slopes = self.mass(centre) * (
+                slopes - np.outer(slopes @ centre, centre) / (centre @ centre)
+            )
+        return 2 * self.term.counts.sum() * slopes @ slopes.T
 
     def rows(self, mean: Variable, columns: Columns) -> Variable:
         term = self.term
@@ -127,11 +144,14 @@ class RowWise:
         sets = _draw(replicates, theta, _REFERENCE_SETS)
         centre = np.median(sets, axis=1)
         errors, spread = term.points - centre, sets - centre[:, None]
-        sds = 1.25 * np.quantile(np.abs(spread), 0.58, axis=1)
-        typical = 1.48 * np.median(np.abs(errors[:, kept]), axis=1, keepdims=True)
-        is_whole = np.all(sets == np.round(sets)) and spread.any()
-        floor = np.median(sds, axis=1, keepdims=True)
-        sds = np.maximum(sds, 1.0 if is_whole else np.where(floor > 0, 0.05 * floor, typical))
+        sds, reaches = np.quantile(np.abs(spread), [0.58, 0.98], axis=1) / [[[0.8]], [[2.3]]]
+        # A row that is mostly one value, as a censored one is, borrows the others' scale.
+        typical = np.array([np.median(x[x > 0]) if x.any() else 0 for x in sds])[:, None]
+        sds = np.where(sds > 0.2 * reaches, sds, np.maximum(sds, typical))
+        if not spread.any():
+            sds += 1.48 * np.median(np.abs(errors[:, kept]), axis=1, keepdims=True)
+        elif np.all(sets == np.round(sets)):
+            sds = np.maximum(sds, 1)
         if not sds.all():
             raise ValueError(
                 f"Most rows of '{term.name}' are fitted exactly, so their bandwidth is 0. Add the "
@@ -146,6 +166,11 @@ class RowWise:
         closeness = 0.1 ** np.minimum(distance / reach, 1e3) ** 2
         unit = _BANDWIDTH * np.sqrt(term.event_size) * sds if unit is None else unit[:, None]
         return cls(term, kernel, unit, (distance < reach) | (not is_free), closeness)
+
+    @property
+    def spread(self) -> float:
+        """Among many rows, each moves so little in a posterior sd that noise would hide it."""
+        return max(_SPREAD, 0.15 * np.sqrt(self.term.counts.sum() / len(self.term.index)))
 
     def work(self, n_nodes: int) -> int:
         return n_nodes**2 * self.term.points.size

@@ -14,7 +14,6 @@ from pymc_postbayes.core.rows import Column
 from pymc_postbayes.simulation.replicates import SimulatedTerm
 
 MAX_DEGREE = 4
-SPREAD = 1.6  # of a design, in posterior sds
 
 
 def n_terms(size: int, degree: int) -> int:
@@ -22,11 +21,11 @@ def n_terms(size: int, degree: int) -> int:
 
 
 def design(theta: np.ndarray, factor: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
-    """Spread points around θ at the positions `index`, more widely than the posterior."""
+    """Spread points evenly around θ at the positions `index`, as Normal draws would be."""
     root = np.linalg.qr(factor[index].T, mode="r")
     uniform = stats.qmc.Halton(len(index), seed=0).random(size)
     points = np.tile(theta, (size, 1))
-    points[:, index] += SPREAD * special.ndtri(uniform) @ root
+    points[:, index] += special.ndtri(uniform) @ root
     return points
 
 

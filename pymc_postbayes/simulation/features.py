@@ -80,6 +80,15 @@ def subsample(points: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
     return points[:, order[np.searchsorted(np.cumsum(counts[order]), positions)]]
 
 
+def resolving_lengths(points: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
+    """Return bandwidths from 1 down to the scale of the narrowest mode, for points in their unit."""
+    sample = subsample(points, counts, int(np.clip(counts.sum(), 2, _MAX_PAIRED)))
+    distances = spatial.distance.pdist(np.clip(sample.T, -1e150, 1e150))
+    normal = np.divide(*stats.chi.ppf([0.05, 0.5], len(points)))
+    finest = np.quantile(distances[distances > 0], 0.05) / normal if len(distances) > 100 else 1
+    return (1.0,) if finest > 0.5 else tuple(x for x in 3.0 ** -np.arange(5) if x > finest / 6)
+
+
 def robust_scales(points: np.ndarray, counts: np.ndarray, name: str) -> np.ndarray:
     """Return a unit for each component, in which the median distance between rows is 1."""
     sample = subsample(points, counts, int(np.clip(counts.sum(), 2, _MAX_PAIRED)))

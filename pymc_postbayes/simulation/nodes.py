@@ -7,10 +7,13 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.simulator import SimulatorRV
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from scipy import special, stats
@@ -21,6 +24,8 @@ from pymc_postbayes.graphs.walk import dependents, inline, is_random, operation,
 from pymc_postbayes.simulation.replicates import SimulatedTerm
 
 _MAX_NOISE = 20  # dimensions, beyond which quasi-Monte Carlo gains little
+_ROUGH = ps.Floor | ps.Ceil | ps.Trunc | ps.Sign | ps.RoundHalfToEven | ps.RoundHalfAwayFromZero
+_ROUGH |= ps.Clip | ps.Maximum | ps.Minimum | ps.Abs
 _REACH = 4.5  # sds that a grid covers
 
 
@@ -76,6 +81,8 @@ def _reparameterise(term: SimulatedTerm, is_alike: bool) -> tuple[Variable, Vari
     if is_alike:
         rv = resize(rv, (1, *term.event_shape[: rv.ndim - 1 - rv.owner.op.ndim_supp]))
     [graph] = inline([rv])
+    if any(isinstance(node.op, CustomDistRV | SimulatorRV | Scan) for node in toposort([graph])):
+        raise _NotSmooth
     probe = [each[0] for each in term.at(term.parameters.probe).values()]
 
     def shape_of(var: Variable) -> tuple[int, ...]:
@@ -101,7 +108,7 @@ def _reparameterise(term: SimulatedTerm, is_alike: bool) -> tuple[Variable, Vari
         return [inputs[0], pt.broadcast_to(value, shapes[k])]
 
     [values] = inline(rebuild([graph], {}, rule))
-    if is_random(values) or _jumps(values, slots, noise):
+    if is_random(values) or _is_rough(values, slots, noise):
         raise _NotSmooth
     return noise, values.astype("float64").reshape((n_rows, term.event_size)).T
 
@@ -118,11 +125,10 @@ def _transport(op: RandomVariable, parameters: list[Variable], z: Variable) -> V
     return rebuild([quantile], dict(zip(blanks, parameters, strict=True)))[0]
 
 
-def _jumps(values: Variable, slots: list[Variable], noise: Variable) -> bool:
-    """Say whether, for fixed noise, a value can jump as θ moves."""
+def _is_rough(values: Variable, slots: list[Variable], noise: Variable) -> bool:
+    """Say whether, for fixed noise, a value can jump or turn a corner as θ moves."""
     on_both = dependents([values], slots) & dependents([values], [noise])
-    steps = ps.Floor | ps.Ceil | ps.Trunc | ps.Sign | ps.RoundHalfToEven | ps.RoundHalfAwayFromZero
     return any(
-        not getattr(var, "dtype", "float").startswith("float") or isinstance(operation(var), steps)
+        not getattr(var, "dtype", "float").startswith("float") or isinstance(operation(var), _ROUGH)
         for var in on_both
     )

@@ -101,7 +101,7 @@ class Replicates:
 
     def examine(self, candidates: np.ndarray) -> tuple[bool, bool]:
         """Check the simulator, and say whether its rows are alike and whether it has noise."""
-        term, is_alike, is_noisy, n_valid = self.term, True, False, 0
+        is_alike, is_noisy, n_valid = True, False, 0
         for theta in candidates:
             sets, again = self.draw(theta, 0, _TRIALS), self.draw(theta, 0, 1)
             if sets is None or again is None:

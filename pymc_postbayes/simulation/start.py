@@ -2,7 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 from scipy import special, stats
@@ -14,44 +15,54 @@ from pymc_postbayes.simulation.nodes import Nodes
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm, Summary
 from pymc_postbayes.simulation.search import LeastSquares, Runners
 
-_CANDIDATES, _SHRINKS = 128, np.array([1, 1, 0.3, 1, 0.1, 1, 0.3, 0.01])
+_CANDIDATES, _SHRINKS = 128, np.array([1, 2, 0.3, 1, 0.1, 2, 1, 0.01])
 _BANDS = np.linspace(0.08, 0.92, 8)  # of quantiles, whose means are matched
+_INNER_BANDS = np.linspace(0.2, 0.8, 6)
 _SIMULATIONS = 1000
-_CENTRING_SETS, _TEST_SETS = 3, 1
+_CENTRING_SETS = 3
 _LEAST_MASS = 0.3
-
-
-def prior_draws(term: SimulatedTerm, sds: np.ndarray) -> np.ndarray:
-    """Return the initial point, and points around it at the prior's scale and at smaller ones."""
-    noise = special.ndtri(stats.qmc.Sobol(len(sds), seed=0).random(_CANDIDATES))
-    shrinks = np.resize(_SHRINKS, _CANDIDATES) * (np.arange(_CANDIDATES) > 0)
-    return term.parameters.probe + shrinks[:, None] * sds * noise
 
 
 @dataclass(frozen=True)
 class Start:
-    """The search for a term's first fit. `sds` are the prior's, and `nodes` speed it up.
+    """The search for a term's first fit. `nodes` speed it up.
 
     A kernel gives no direction to a simulation far from the data. So quantiles are matched first,
     which works at any distance, and the kernel then takes over from several of those fits.
     """
 
     replicates: Replicates
-    nodes: Nodes | None
     prior: Objective
-    sds: np.ndarray
+    nodes: Nodes | None = None
 
     @property
     def term(self) -> SimulatedTerm:
         return self.replicates.term
 
-    def for_like_rows(self, unit: np.ndarray | None, lengths: tuple[float, ...]) -> Runners:
-        """Fit rows with one distribution. A kernel in the `unit` of the user's adds its detail."""
+    @cached_property
+    def sds(self) -> np.ndarray:
+        initial = self.term.parameters.initial
+        sds = self.prior.sds(initial)
+        return np.where(np.isfinite(sds), sds, 3 + 3 * np.abs(initial))
+
+    @cached_property
+    def _usual_prior(self) -> float:
+        return self.prior.value(self.term.parameters.probe[None])[0]
+
+    def candidates(self, size: int = _CANDIDATES) -> np.ndarray:
+        """Return the initial point, and plausible points at the prior's scale and at others."""
+        noise = special.ndtri(stats.qmc.Sobol(len(self.sds), seed=size).random(size))
+        shrinks = np.random.default_rng(0).choice(_SHRINKS, size) * (np.arange(size) > 0)
+        points = self.term.parameters.probe + shrinks[:, None] * self.sds * noise
+        return points[~(self.prior.value(points) > self._usual_prior + 5 + len(self.sds))]
+
+    def for_like_rows(self, given: Kernel, unit: np.ndarray) -> Runners:
+        """Fit rows with one distribution. A kernel that is `given` in a `unit` adds its detail."""
         term = self.term
         data = subsample(term.points, term.counts, _SIMULATIONS)
         centre = np.median(data, axis=1)[:, None]
         # Tied data have no scale of their own, but with a given bandwidth they need none.
-        is_tied = unit is not None and not stats.iqr(data, axis=1).all()
+        is_tied = not stats.iqr(data, axis=1).all()
         scale = (unit if is_tied else robust_scales(term.points, term.counts, term.name))[:, None]
         data, n_rows = (data - centre) / scale, min(term.counts.sum(), _SIMULATIONS)
 
@@ -62,10 +73,10 @@ class Start:
         weight = np.sqrt(n_rows / 14)
         target = _band_means(data)
         bands = self._problem(lambda x: weight * _flat(_band_means(pooled(x)) - target), weight)
-        runners = self._race(bands, prior_draws(term, self.sds))
+        runners = self._race(bands, self.candidates())
 
-        finer = [] if unit is None else [x * unit.max() / scale.max() for x in lengths]
-        kernel = Kernel("gaussian", (1.0, *(x for x in finer if 0.1 < x < 0.7)))
+        finer = [x * unit.max() / scale.max() for x in given.lengths]
+        kernel = Kernel("gaussian", (1.0, *(x for x in finer if 0.03 < x < 0.7)))
         features = Features.spanning(kernel, np.hstack([data, 1.5 * data[:, ::4]]))
         mean = features.mean((term.points - centre) / scale, term.counts)
 
@@ -77,43 +88,50 @@ class Start:
         problem = self._problem(gaps, 1e6)
         starts, axes = runners.theta, runners.axes
         if self.nodes is not None:  # quantiles say nothing of how components vary together
-            others = self._screen(problem, prior_draws(term, self.sds), 6)
+            others = self._screen(problem, self.candidates(), 6)
             starts = np.vstack([starts, others])
             axes = np.vstack([axes, np.repeat(axes[:1], len(others), axis=0)])
         runners = problem.race(starts, axes, 2)
         self._warn_of_rival(problem, runners)
         return runners
 
-    def for_unlike_rows(self) -> Runners:
-        """Fit each row's centre, and the spread about it, twice: at the data's scale and the fit's."""
+    def for_unlike_rows(self, is_noisy: bool) -> Runners:
+        """Fit each row's centre and the spread about it, at a scale that shrinks with the fit's."""
         term, kept = self.term, self.term.counts > 0
         data, weights = term.points[:, kept], np.sqrt(term.counts[kept])
         scale = robust_scales(term.points, term.counts, term.name)[:, None]
 
         def errors(sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             centre = np.median(sets[..., :_CENTRING_SETS, kept], axis=-2)
-            return data - centre, sets[..., _CENTRING_SETS, kept] - centre
+            return data - centre, sets[..., -1, kept] - centre
+
+        n_sets = _CENTRING_SETS + 1 if is_noisy else 1
+        n_bands = len(data) * (len(_INNER_BANDS) - 1)
+        weights = np.append(np.tile(weights, len(data)), np.full(n_bands, np.linalg.norm(weights)))
 
         def gaps(sets: np.ndarray) -> np.ndarray:
             real, simulated = (x / scale for x in errors(sets))
-            spread = _band_means(simulated) - _band_means(real - np.median(real, -1, keepdims=True))
-            return np.hstack([_flat(real * weights), _flat(spread) * np.sqrt(len(weights) / 14)])
-
-        def problem() -> LeastSquares:
-            count = _CENTRING_SETS + _TEST_SETS
-            return LeastSquares(
-                lambda theta: self.replicates.summarise(gaps, theta, 0, count),
-                self.prior,
-                self.sds,
-                2,
+            bands = _band_means(simulated, _INNER_BANDS) - _band_means(real, _INNER_BANDS)
+            return (
+                np.hstack([_flat(real), _flat(bands - bands.mean(-1, keepdims=True)) * is_noisy])
+                * weights
             )
 
-        runners = self._race(problem(), prior_draws(term, self.sds))
-        for _ in range(5):
-            sets = self.replicates.draw(runners.theta[0], 0, _CENTRING_SETS + _TEST_SETS)
+        def problem() -> LeastSquares:
+            residuals = partial(self.replicates.summarise, gaps, seeds=0, count=n_sets)
+            return LeastSquares(residuals, self.prior, self.sds, self._usual_prior, 1.5 * weights)
+
+        def left_over(runners: Runners) -> np.ndarray:
+            sets = self.replicates.draw(runners.theta[0], 0, n_sets)
             assert sets is not None
-            wanted = 1.48 * np.median(np.abs(errors(sets)[0]), axis=1, keepdims=True)
-            if np.all(wanted > scale / 1.5):
+            return 1.48 * np.median(np.abs(errors(sets)[0]), axis=1, keepdims=True)
+
+        runners = self._race(problem(), self.candidates())
+        if np.all(left_over(runners) > scale / 3):  # a curve that oscillates has many poor fits
+            more = self.candidates(4 * _CANDIDATES)
+            runners = self._race(problem(), np.vstack([runners.theta, more]))
+        for _ in range(5):
+            if np.all((wanted := left_over(runners)) > scale / 1.5):
                 break
             scale = np.maximum(wanted, scale / 30)
             runners = problem().race(runners.theta, runners.axes, 2)
@@ -128,7 +146,7 @@ class Start:
                 summary, theta, 0, -(-_SIMULATIONS // self.term.n_rows)
             )
 
-        return LeastSquares(residuals, self.prior, self.sds, limit)
+        return LeastSquares(residuals, self.prior, self.sds, self._usual_prior, limit)
 
     @cached_property
     def _noise(self) -> np.ndarray:
@@ -136,7 +154,9 @@ class Start:
         return self.nodes.rule(128 if self.nodes.noise.type.shape[1] == 1 else 256, True)[0]
 
     def _screen(self, problem: LeastSquares, candidates: np.ndarray, count: int) -> np.ndarray:
-        costs = np.concatenate([problem.cost(x)[0] for x in np.array_split(candidates, 8)])
+        costs = np.concatenate(
+            [problem.cost(x)[0] for x in np.array_split(candidates, 1 + len(candidates) // 32)]
+        )
         if not np.isfinite(costs).any():
             raise self.replicates.refuse("everywhere that it was tried")
         return candidates[np.argsort(costs)[: min(count, np.isfinite(costs).sum())]]
@@ -158,14 +178,12 @@ class Start:
             )
 
 
-def _band_means(values: np.ndarray) -> np.ndarray:
+def _band_means(values: np.ndarray, levels: np.ndarray = _BANDS) -> np.ndarray:
     """Return means between quantiles, along the last axis. Unlike quantiles, they move smoothly."""
     size = values.shape[-1]
     ordered = np.sort(np.clip(values, -1e100, 1e100), axis=-1)
-    edges = np.minimum((_BANDS * size).astype(int), size - 1)
-    bands = [
-        ordered[..., low : max(high, low + 1)] for low, high in zip(edges, edges[1:], strict=False)
-    ]
+    edges = np.minimum((levels * size).astype(int), size - 1)
+    bands = [ordered[..., low : max(high, low + 1)] for low, high in pairwise(edges)]
     return np.stack([band.mean(axis=-1) for band in bands], axis=-1)
 
 

@@ -121,6 +121,34 @@ def test_mmd():
 
 
 @pytest.mark.parametrize(
+    ("kernel", "profile"),
+    [
+        ("gaussian", lambda r: np.exp(-(r**2) / 2)),
+        ("laplace", lambda r: np.exp(-np.abs(r))),
+        ("imq", lambda r: (1 + r**2) ** -0.5),
+    ],
+)
+@pytest.mark.parametrize(
+    ("family", "law", "y"),
+    [
+        (lambda a: pm.Logistic.dist(a - 1, 0.3), stats.logistic(0.7, 0.3), Y),
+        (lambda a: pm.Gamma.dist(3, 3 * a), stats.gamma(3, scale=1 / 5.1), Y),
+        (lambda a: pm.Poisson.dist(a), stats.poisson(1.7), np.array([0, 3, 1, 2, 2, 1])),
+    ],
+    ids=["Logistic", "Gamma", "Poisson"],
+)
+def test_mmd_by_quadrature(kernel, profile, family, law, y):
+    model = model_of(family, pb.MMD(kernel, [0.5, 1.5]), y)
+    nodes = law.ppf((np.arange(2000) + 0.5) / 2000)
+
+    def mean_kernel(other):
+        return sum(profile((nodes[:, None] - other) / length) for length in (0.5, 1.5)).mean(axis=0)
+
+    expected = mean_kernel(nodes).mean() - 2 * mean_kernel(y)
+    np.testing.assert_allclose(loss_rows(model, a=1.7), expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
     ("family", "law"),
     [
         (lambda a: pm.Normal.dist(a, 0.5), stats.norm(1.7, 0.5)),

@@ -21,7 +21,7 @@ def custom(logp):
         (custom(lambda y, a: pt.switch(y > 1, -y * a, -(y**2))), pb.KSD(), "kink"),
         (custom(lambda y, a: pt.switch(pt.eq(y, 0), -a, -(y**2))), pb.WSM(), "point mass"),
         (custom(lambda y, a: -a * y**2), pb.DensityPower(), "needs it normalised.*WSM"),
-        (lambda a: pm.Uniform("y", -a, a + 3, observed=Y), pb.WSM(), "depends on a free.*LogLoss"),
+        (lambda a: pm.Uniform("y", -a, a + 3, observed=Y), pb.WSM(), "depends on a free.*MMD"),
         (lambda a: pm.Censored("y", pm.Normal.dist(a), 0, None, observed=Y), pb.WSM(), "censored"),
         (lambda a: pm.Gamma("y", a, 1, observed=Y + -0.1), pb.WSM(), "outside the support"),
         (lambda a: pm.LogNormal("y", a, 1, observed=Y), pb.WSM(), "outside the support"),
@@ -31,7 +31,7 @@ def custom(logp):
             "outside",
         ),
         (lambda a: pm.MvNormal("y", a * Y, np.eye(6), observed=Y), pb.WSM(), "one joint"),
-        (lambda a: pm.Gamma("y", a, 1, observed=Y + 1), pb.MMD(), "only Normal.*WSM"),
+        (custom(lambda y, a: -a * y**2), pb.MMD(), "cannot be simulated.*WSM"),
         (lambda a: pm.Normal("y", 0, 1, observed=Y), pb.WSM(), "any free variable"),
         (
             lambda a: pb.Potential(
