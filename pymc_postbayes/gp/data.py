@@ -147,8 +147,10 @@ def locate_and_scale(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def response_scale(deviations: np.ndarray, level: float) -> float:
     """Return a scale that outliers do not move, even if nearly all the deviations are zero."""
     nonzero = deviations[deviations != 0]
-    if len(nonzero) >= _LEAST_VARYING * len(deviations) and len(nonzero) > 1:
+    if len(nonzero) >= _LEAST_VARYING * len(deviations) and len(nonzero) > 2:
         return float(robust_sd(nonzero))
+    if len(deviations) <= 3 and len(nonzero):
+        return float(np.abs(nonzero).min())
     return float(np.abs(nonzero).min(initial=abs(level) or 1.0))
 
 

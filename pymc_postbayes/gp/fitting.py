@@ -22,6 +22,8 @@ from pymc_postbayes.weights import IMQ
 
 type Weight = Literal["auto", "imq"] | IMQ | None
 
+_LARGEST_SQUARABLE = 1e150
+
 
 def fit(
     X: Any,
@@ -117,6 +119,11 @@ def set_up(data: Data, kernel: Any, mean_func: Any, is_robust: bool) -> Setup:
     middle = float(np.quantile(deviations, 0.5, method="lower"))
     scale = response_scale(deviations - middle, middle)
     if not is_robust:
+        if np.abs(deviations).max() > _LARGEST_SQUARABLE:
+            raise ValueError(
+                f"y has a value of size {np.abs(deviations).max():.3g}, whose square overflows. "
+                "Remove it, or use the default weight, which rejects it."
+            )
         middle, scale = float(deviations.mean()), float(deviations.std()) or scale
     return Setup(data, kernel, mean_func, middle if mean_func is None else 0.0, scale)
 

@@ -16,6 +16,7 @@ from pymc_postbayes.gp.weighting import Rows, robust_sd
 _NEIGHBOURS = 11
 _SHORTEST_RUN = 3
 _RUN_EVIDENCE = 8.0  # in nats: about what the best of all stretches gains by chance
+_MOST_NOISE_LEFT = 25.0  # any more after the shift, and the gain came from some other outlier
 _LEAST_JUMP = 4.0  # of a run, in predictive standard deviations
 
 
@@ -116,7 +117,8 @@ def strains(fitted: State, run: Run, absent: np.ndarray) -> bool:
     pull, stiffness = state.alpha @ run.rows, state.factor.solve(1.0 * run.rows) @ run.rows
     gain = _shift_gain(state, pull, stiffness)
     noise_left = state.noise * np.exp(-2 * gain / state.rows.trust.sum())
-    return gain > max(1.5 * _RUN_EVIDENCE, run.rows.sum()) and noise_left < 25 * fitted.noise
+    needed = max(1.5 * _RUN_EVIDENCE, run.rows.sum())  # a nat for each row, and more than chance
+    return bool(gain > needed and noise_left < _MOST_NOISE_LEFT * fitted.noise)
 
 
 def confirmed_runs(state: State, points: np.ndarray) -> Iterator[np.ndarray]:

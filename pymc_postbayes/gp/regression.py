@@ -123,6 +123,17 @@ class RegressionFit(Fit):
         source = self.setup.mean_source
         return pm.gp.mean.Constant(self.setup.offset) if source is None else source
 
+    def predict(
+        self, Xnew: Any = None, *, pred_noise: bool = False, diag: bool = True, **where: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the posterior mean and variance at each new input, or at those of the data.
+
+        With `pred_noise`, the variance is that of a new observation which is not an outlier.
+        As in PyMC, ``diag=False`` gives the whole covariance matrix.
+        """
+        mean, variance = super().predict(Xnew, pred_noise=pred_noise, **where)
+        return mean, variance if diag else self.covariance(Xnew, pred_noise=pred_noise)
+
     def covariance(self, Xnew: Any = None, *, pred_noise: bool = False) -> np.ndarray:
         """Return the posterior covariance matrix at the new inputs, or at those of the data."""
         covariance = self._joint(self._read(Xnew), 0)[1]

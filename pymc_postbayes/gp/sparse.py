@@ -89,7 +89,7 @@ class SparsePosterior:
         jitter: float | None,
     ) -> None:
         self.basis, self.z, self.noise = Z, z, noise
-        self._cross = lambda rows: kernel.between(Z, X[rows])(theta).values
+        self.kernel, self.theta, self.X = kernel, theta, X
         self.prior_root = _prior_root(kernel.between(Z)(theta).values, jitter)
         precision, information = np.eye(len(Z)), np.zeros(len(Z))
         for rows in chunks(len(X), len(Z)):
@@ -109,6 +109,9 @@ class SparsePosterior:
         fitted, _, kept = self.project(self._cross([row]))
         mean, variance = _remove(fitted, _column_squares(kept), self.z[row], self.noise[row])
         return mean[0], variance[0]
+
+    def _cross(self, rows: slice | list[int]) -> np.ndarray:
+        return self.kernel.between(self.basis, self.X[rows])(self.theta).values
 
 
 def choose_inducing(points: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

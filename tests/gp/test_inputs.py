@@ -126,6 +126,12 @@ def test_two_rows(options):
     assert (np.abs([1, 2, 3] - mean) < 2 * np.sqrt(variance)).all()
 
 
+def test_three_rows_of_which_one_is_wild():
+    mean, variance = pb.gp.fit([0, 1, 2], [1, 1e12, 2]).predict([1])
+    assert 1 < mean[0] < 2
+    assert variance[0] < 10
+
+
 @given(st.lists(st.tuples(st.integers(-3, 3), st.floats(-1e12, 1e12)), min_size=2, max_size=14))
 def test_any_small_table_gives_finite_answers(rows):
     fit = pb.gp.fit(*np.transpose(rows))
@@ -153,6 +159,7 @@ def test_a_dense_fit_too_large_for_memory_points_to_inducing():
         ({"y": np.c_[Y, Y]}, "one value for each row"),
         ({"y": Y * np.nan}, "every value is missing"),
         ({"y": np.r_[np.inf, Y[1:]]}, "infinite"),
+        ({"y": np.r_[1e300, Y[1:]], "weight": None}, "overflows"),
         ({"kernel": "rbf"}, "kernel must be one of"),
         ({"kernel": pm.gp.cov.ExpQuad}, "an instance"),
         ({"kernel": pm.gp.cov.ExpQuad(2, 1.0)}, "input_dim is 2, but X has 1"),

@@ -1,5 +1,6 @@
 """What a fit offers: files, draws and a plot."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_a_saved_fit_is_the_same_fit(options, tmp_path):
     assert_allclose(loaded.influence(5, 2.0), fit.influence(5, 2.0))
     pd.testing.assert_series_equal(loaded.weights, fit.weights)
     assert repr(loaded) == repr(fit)
+    assert_allclose(pickle.loads(pickle.dumps(fit)).predict(), fit.predict())  # for worker pools
 
 
 @pytest.mark.parametrize("name", ["gp_format_1_dense.npz", "gp_format_1_sparse.npz"])
@@ -46,7 +48,7 @@ def test_draws_are_joint_and_suit_arviz(inducing):
     assert dict(tree.posterior.sizes) == {"chain": 4, "draw": 5000, "point": 4}
     for name, pred_noise in (("f", False), ("y", True)):
         draws = np.concatenate(tree.posterior[name].values)
-        expected = fit.covariance(new, pred_noise=pred_noise)
+        expected = fit.predict(new, pred_noise=pred_noise, diag=False)[1]
         sd = np.sqrt(expected.diagonal())
         assert_allclose(sd**2, fit.predict(new, pred_noise=pred_noise)[1])
         assert_allclose((draws.mean(0) - fit.predict(new)[0]) / sd, 0, atol=0.03)
