@@ -59,6 +59,7 @@ def compare(
         - `rank`, from 1, and `clearly_worse`;
         - `trimmed_log_score` and `log_score`: sums over rows, where higher is better;
         - `crps`: the mean over rows in the units of the data, where lower is better;
+        - `trimmed_crps`: the ranking score, only for a simulator, which has no log score;
         - `difference`: the ranking score less the best fit's, with the error of that difference;
         - `n_unreliable`: how many rows have too high a Pareto k.
 

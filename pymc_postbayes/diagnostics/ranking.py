@@ -15,7 +15,7 @@ _CLEAR_NATS, _CLEAR_ERRORS = 4.0, 2.0
 def rank(
     scores: Mapping[str, Mapping[str, RowScores]], trimmed: Mapping[str, np.ndarray]
 ) -> pd.DataFrame:
-    """Total each fit's scores, and order the fits by the trimmed log score, or else by the CRPS."""
+    """Total each fit's scores, and order the fits by the trimmed log score, or else CRPS."""
     first = next(iter(scores.values()))
     counts = np.concatenate([each.counts for each in first.values()])
     kept = counts * ~np.concatenate([trimmed[name] for name in first])
@@ -42,10 +42,12 @@ def rank(
         by_row, weights, least = logs, kept, _CLEAR_NATS
         order = np.argsort(-table["trimmed_log_score"].to_numpy(), kind="stable")
     elif "crps" in table and table["crps"].notna().all():
-        by_row, weights = {fit: x / counts.sum() for fit, x in distances.items()}, counts
+        by_row, weights = {fit: x / kept.sum() for fit, x in distances.items()}, kept
+        means, errors = np.transpose([total(x, kept) for x in by_row.values()])
+        table.insert(0, "trimmed_crps", means)
+        table.insert(1, "trimmed_crps_se", errors)
         # Under a Normal model, a nat is worth about a half of one row's CRPS.
-        least = _CLEAR_NATS * table["crps"].min() / (2 * counts.sum())
-        order = np.argsort(table["crps"].to_numpy(), kind="stable")
+        least, order = _CLEAR_NATS * means.min() / (2 * kept.sum()), means.argsort(kind="stable")
     else:
         return pd.DataFrame()
     table = table.iloc[order]
@@ -65,7 +67,7 @@ def verdict(table: pd.DataFrame, trimmed: Mapping[str, pd.Index]) -> list[str]:
         return []
     best, is_worse = table.index[0], table["clearly_worse"]
     has_log = table["trimmed_log_score"].notna().all()
-    measure = "the trimmed log score" if has_log else "the CRPS"
+    measure = "the trimmed log score" if has_log else "the trimmed CRPS"
     notes = []
     if is_worse.any():
         leaders = table.index[~is_worse]

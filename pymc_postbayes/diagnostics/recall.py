@@ -114,6 +114,11 @@ def _recorded(observation: Observation, stored: xr.Dataset, given: Any) -> Obser
         return _ordinary(observation)
     entry = stored.sel(loss_term=name)
     text = str(entry["loss"].item())
+    if "with measurement error" in text:
+        raise ValueError(
+            f"'{name}' was fitted with measurement error, so its rows' true covariates, at which "
+            "the model predicts, are not known."
+        )
     loss = read_loss(text)
     if loss is None:
         if given is not None:

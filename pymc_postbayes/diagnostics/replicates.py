@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
@@ -10,7 +9,7 @@ from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.diagnostics.draws import at_draws
 from pymc_postbayes.diagnostics.fitted import chunks
-from pymc_postbayes.graphs.forward import Sampler
+from pymc_postbayes.graphs.forward import Sampler, resize
 from pymc_postbayes.graphs.program import evaluate
 
 
@@ -28,15 +27,14 @@ def replicate(
     rv = observation.recipe.distribution(observation.arguments)
     op = rv.owner.op
     row_ndim = len(shape) - getattr(op, "ndim_supp", 0)
-    # A user's function need not broadcast over draws as those of PyMC and PyTensor do.
-    is_own = isinstance(op, RandomVariable) and type(op).__name__.endswith("RV")
     values = np.empty((len(theta), *shape))
     try:
-        if is_own and not type(op).__name__.startswith(("CustomDist", "Simulator")):
+        # A user's function need not broadcast over draws as those of PyMC and PyTensor do.
+        if isinstance(op, RandomVariable) and not observation.recipe.is_users:
             _draw_together(rv, row_ndim, parameters, theta, rng, values)
         else:
             is_sized = observation.variable in parameters.model.observed_RVs
-            graph = parameters.in_values(rv if is_sized else change_dist_size(rv, shape[:row_ndim]))
+            graph = parameters.in_values(rv if is_sized else resize(rv, shape[:row_ndim]))
             sampler = Sampler([block.value for block in parameters.blocks], graph, unpadded=True)
             for k, point in enumerate(theta):
                 values[k] = sampler(rng, *(block.take(point) for block in parameters.blocks))
