@@ -86,7 +86,7 @@ def verdict(table: pd.DataFrame, trimmed: Mapping[str, pd.Index]) -> list[str]:
             count = "1 row" if len(labels) == 1 else f"{len(labels)} rows"
             notes.append(f"Outlying: {count} of {name}, at {dims or 'position'} {listed(labels)}.")
     widest = table["log_score"].fillna(-np.inf).idxmax()
-    if has_log and is_worse[widest] and widest != best:
+    if is_worse[widest] and table["log_score"][widest] > table["log_score"][best] + _CLEAR_NATS:
         notes.append(
             f"{widest} has the best log score with those rows in. Prefer it if such rows are real "
             "and must be predicted."

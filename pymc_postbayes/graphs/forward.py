@@ -12,6 +12,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.scan.op import Scan
+from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from scipy import special
@@ -66,7 +67,8 @@ def _draw(op: RandomVariable, unpadded: bool, rng: Any, size: Any, *parameters: 
     size, arrays = None if size is None else tuple(map(int, size)), map(np.asarray, parameters)
     if unpadded:
         arrays = map(_unpad, arrays, op.ndims_params)
-    draw: Any = _truncated_normal if isinstance(op, TruncatedNormalRV) else op.rng_fn
+    faster: dict[type, Any] = {TruncatedNormalRV: _truncated_normal, CategoricalRV: _categorical}
+    draw = faster.get(type(op), op.rng_fn)
     return rng, np.asarray(draw(rng, *arrays, size), op.dtype)
 
 
@@ -74,6 +76,12 @@ def _unpad(array: np.ndarray, core_ndim: int) -> np.ndarray:
     while array.ndim > core_ndim and len(array) == 1:
         array = array[0, ...]
     return array
+
+
+def _categorical(rng: np.random.Generator, p: np.ndarray, size: Any) -> np.ndarray:
+    """Draw what PyTensor would, without its Python loop over the entries."""
+    u = np.asarray(rng.uniform(size=p.shape[:-1] if size is None else size))
+    return (p.cumsum(axis=-1) < u[..., None]).sum(axis=-1)
 
 
 def _truncated_normal(
