@@ -107,7 +107,7 @@ def _score(
         try:
             terms = score_rows(Fitted.read(fit, models[name], losses[name]))
             _check_same_rows(terms, next(iter(found.values()), terms))
-        except ValueError as error:
+        except (ValueError, NotImplementedError, MemoryError) as error:
             refusals.setdefault(str(error), []).append(name)
         else:
             found[name] = terms
