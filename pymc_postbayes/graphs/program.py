@@ -5,6 +5,7 @@ once, but it refuses to broadcast at run time and calls some scalar Ops entry by
 broadcasts freely, so one scalar graph serves any number of rows, draws and quadrature nodes.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -20,8 +21,12 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
+from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
+
+
+_SHARED_STORAGE = threading.RLock()
 
 
 class Step(NamedTuple):
@@ -171,6 +176,9 @@ def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
         return lambda x: (np.asarray(x).transpose(order)[index],)
     if isinstance(op, Blockwise) and isinstance(op.core_op, Dot):
         return _matmul
+    is_shared = node.nin > 2 and all(all(getattr(x, "broadcastable", ())) for x in node.inputs[2:])
+    if isinstance(op, Blockwise) and isinstance(op.core_op, IncSubtensor) and is_shared:
+        return partial(_add_in_batch, op.core_op)
     if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
         return partial(_solve_triangular, op.core_op, _through_pytensor(node))
     return _through_pytensor(node)
@@ -218,21 +226,36 @@ def _solve_triangular(
 
 
 def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:
-    if not hasattr(node.op, "fgraph") or isinstance(node.op, Blockwise):
+    def perform(*arguments: Any) -> Sequence[Any]:
+        storage: list[list[Any]] = [[None] for _ in node.outputs]
+        node.op.perform(node, [_as_array(x) for x in arguments], storage)
+        return [cell[0] for cell in storage]
 
-        def perform(*arguments: Any) -> Sequence[Any]:
-            storage: list[list[Any]] = [[None] for _ in node.outputs]
-            node.op.perform(node, [_as_array(x) for x in arguments], storage)
-            return [cell[0] for cell in storage]
-
+    if isinstance(node.op, Blockwise):
+        return partial(_alone, perform)
+    if not hasattr(node.op, "fgraph"):
         return perform
-
     # An Op with an inner graph, such as a scan, has to be compiled.
     inputs = [var.type() for var in node.inputs]
-    compiled = pytensor.function(
-        inputs, node.op.make_node(*inputs).outputs, on_unused_input="ignore"
-    )
-    return lambda *arguments: compiled(*[_as_array(x) for x in arguments])
+    outputs = node.op.make_node(*inputs).outputs
+    return partial(_alone, pytensor.function(inputs, outputs, on_unused_input="ignore"))
+
+
+def _alone(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+    """Call a function that keeps its arrays in storage of its own, which threads would corrupt."""
+    with _SHARED_STORAGE:
+        return function(*map(_as_array, arguments))
+
+
+def _add_in_batch(op: IncSubtensor, x: np.ndarray, y: np.ndarray, *indices: np.ndarray) -> Any:
+    """Set or add to the same entries of every array in a batch."""
+    n_batch, scalars = indices[0].ndim, [index.item() for index in indices]
+    where = (slice(None),) * n_batch + unflatten_index_variables(scalars, op.idx_list)
+    batch = np.broadcast_shapes(x.shape[:n_batch], y.shape[:n_batch])
+    result = np.broadcast_to(x, batch + x.shape[n_batch:]).copy()
+    y = np.expand_dims(y, tuple(range(n_batch, n_batch + result[where].ndim - y.ndim)))
+    result[where] = y if op.set_instead_of_inc else result[where] + y
+    return (result,)
 
 
 def _as_array(x: Any) -> Any:

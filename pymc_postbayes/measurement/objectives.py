@@ -98,10 +98,17 @@ def observed_mmd(at: Integrand, kernel: Kernel, unit: Any, keep: Any) -> Variabl
     unit, (mu, sigma) = at.column(unit), at.normal()
     gap, variance = pt.clip((at.term.y - mu) / unit, -1e100, 1e100), (sigma / unit) ** 2
     centre = pt.clip(mu / unit, -1e100, 1e100)
-    both = 2 * variance if variance.type.broadcastable[0] else variance[:, None] + variance
-    pairs = normal_mean(kernel, centre[:, None] - centre, both)
-    pairs = at.mean((pairs * at.chances).sum(axis=1))
-    return at.column(keep) * pairs - 2 * at.mean(normal_mean(kernel, gap, variance))
+    if not variance.type.broadcastable[0]:
+        pairs = normal_mean(kernel, centre[:, None] - centre, variance[:, None] + variance)
+        pairs = (pairs * at.chances).sum(axis=1)
+    else:  # scaling the nodes first leaves the least to do for each pair of them
+        pairs = 0
+        for length in kernel.lengths:
+            root = pt.sqrt(length**2 + 2 * variance)
+            scaled = centre / (np.sqrt(2) * root)
+            near = pt.exp(-pt.sqr(scaled[:, None] - scaled))
+            pairs += length / root * (near * at.chances).sum(axis=1)
+    return at.column(keep) * at.mean(pairs) - 2 * at.mean(normal_mean(kernel, gap, variance))
 
 
 def published_squares(at: Integrand) -> Variable:
