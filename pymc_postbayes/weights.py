@@ -25,7 +25,7 @@ def imq(ratio: Any) -> Any:
 
 def imq_slope(residual: Any, c_squared: Any, ratio: Any) -> Any:
     """Return −∂ log u / ∂y for `imq`. Score matching moves y by this times the noise variance."""
-    return 2 * residual / c_squared * imq(ratio)
+    return 2 * residual / (c_squared * (1 + ratio))
 
 
 def plateau(ratio: Any) -> Any:

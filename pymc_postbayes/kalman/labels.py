@@ -108,8 +108,10 @@ def _continue(index: pd.Index, steps: int) -> pd.Index:
     ahead = np.arange(1, steps + 1)
     if isinstance(index, pd.PeriodIndex):
         return pd.period_range(index[-1] + 1, periods=steps, name=index.name)
-    if isinstance(index, pd.DatetimeIndex) and (frequency := index.freq or index.inferred_freq):
-        return pd.date_range(index[-1], periods=steps + 1, freq=frequency, name=index.name)[1:]
+    if isinstance(index, pd.DatetimeIndex):
+        frequency = index.freq or pd.DatetimeIndex(index.copy(deep=True), freq="infer").freq
+        if frequency:
+            return pd.date_range(index[-1], periods=steps + 1, freq=frequency, name=index.name)[1:]
     if index.dtype.kind in "iufm" and len(index) > 1:
         gaps = np.diff(index.to_numpy())
         if gaps[0] and np.allclose(gaps / gaps[0], 1):

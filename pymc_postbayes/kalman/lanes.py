@@ -45,11 +45,16 @@ def _address(context: Any, builder: Any, kind: Any, matrix: Any, i: Any, j: Any)
 
 @intrinsic
 def compact(_: Any) -> Any:
-    """Stop LLVM from unrolling the calling function's loops of unknown length.
+    """Stop LLVM from unrolling or vectorising the calling function's loops of unknown length.
 
     Those loops are short, so this halves both the time to compile and the time to run.
     """
-    return types.none(), lambda context, builder, *_: builder.function.attributes.add("optsize")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noimplicitfloat")  # which turns the vectoriser off
+
+    return types.none(), generate
 
 
 @intrinsic

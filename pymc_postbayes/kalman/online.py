@@ -92,15 +92,18 @@ class OnlineFilter:
         if y is None:
             return np.full(self._shape, np.nan)
         # Reading masks and pandas' missing values would take longer than the update.
-        values = np.array(y, subok=True) if isinstance(y, np.ndarray | float | int | list) else None
-        if type(values) is not np.ndarray or values.dtype.kind not in "fiu":
-            values = as_floats(y, "y")
+        if type(y) is np.ndarray:
+            is_plain = y.dtype.kind in "fiu"
+        else:
+            entries = y if isinstance(y, (list, tuple)) else [y]
+            is_plain = all(isinstance(entry, (float, int)) for entry in entries)
+        values = np.array(y, float) if is_plain else as_floats(y, "y")
         if values.size != self._shape[2]:
             raise ValueError(
                 f"y has shape {values.shape}, but one step has {self._shape[2]} value(s), one for "
                 "each sensor."
             )
-        return values.astype(float, order="C", copy=False).reshape(self._shape)
+        return values.reshape(self._shape)
 
     def save(self, path: stored.PathLike) -> None:
         """Write a checkpoint, which `pb.kalman.load` opens in any later release."""

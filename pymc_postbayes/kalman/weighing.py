@@ -39,7 +39,7 @@ def far_noise(e_squared: float, variance: float) -> float:
     """Return the noise that discounts a remote observation, however precise its sensor."""
     if e_squared <= FAR * variance:
         return 0.0
-    return variance * (1 / plateau(e_squared / (FAR * variance)) - 1)
+    return variance * ((e_squared / (FAR * variance)) ** 4 - 1)
 
 
 @routine
