@@ -40,6 +40,11 @@ def plot_band(
     if points is not None:
         at, y, weight = map(np.asarray, points)
         plot_points(ax, at, y, weight, np.concatenate([mean - reach, mean + reach]))
+    if np.asarray(x).dtype.kind in "MO":  # dates, whose default labels overlap
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+        if isinstance(locator := ax.xaxis.get_major_locator(), AutoDateLocator):
+            ax.xaxis.set_major_formatter(ConciseDateFormatter(locator, locator.tz))
     ax.legend(frameon=False)
     return ax
 

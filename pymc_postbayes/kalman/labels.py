@@ -41,6 +41,9 @@ class Observations:
         used = {dim for dims, _ in variables.values() for dim in dims}
         named = {} if states is None else {"state": states, "other_state": states}
         coords = {dim: labels for dim, labels in (self.coords | named).items() if dim in used}
+        time = coords["time"]
+        if isinstance(time, pd.RangeIndex) and (time.start, time.step) == (0, 1):
+            del coords["time"]  # positions need no index, which would slow a short series by half
         return xr.Dataset(variables, coords)
 
 

@@ -66,7 +66,8 @@ def numbers(value: Any, name: str) -> Array:
             f"{name} is a PyTensor variable, and filtering needs numbers. To learn it in a PyMC "
             "model, use pb.kalman.Potential."
         )
-    values = as_floats(value, name)
+    is_plain = isinstance(value, float | int) or (type(value) is np.ndarray and value.dtype == float)
+    values = np.array(value, float) if is_plain else as_floats(value, name)
     if values.size == 0:
         raise ValueError(f"{name} is empty.")
     if not np.isfinite(values).all():
@@ -108,7 +109,10 @@ def as_stack(x: Any, shape: tuple[int, ...], name: str, n: int, d: int) -> Any:
 
 
 def _covariances(stack: Array, name: str) -> Array:
-    variances = np.abs(np.diagonal(stack, axis1=1, axis2=2))
+    variances = np.diagonal(stack, axis1=1, axis2=2)
+    if np.count_nonzero(stack) == np.count_nonzero(variances > 0):
+        return stack
+    variances = np.abs(variances)
     floor = np.maximum(1e-8 * variances.max(axis=1, keepdims=True), 1e-300)
     sd = np.sqrt(np.maximum(variances, floor))
     with np.errstate(over="ignore"):

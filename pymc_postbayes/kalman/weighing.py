@@ -35,11 +35,12 @@ imq, imq_slope, plateau = inlined(weights.imq), inlined(weights.imq_slope), inli
 
 
 @inlined
-def far_noise(e_squared: float, variance: float) -> float:
+def far_noise(e_squared: float, variance: float, is_steep: bool) -> float:
     """Return the noise that discounts a remote observation, however precise its sensor."""
     if e_squared <= FAR * variance:
         return 0.0
-    return variance * ((e_squared / (FAR * variance)) ** 4 - 1)
+    growth = (e_squared / (FAR * variance)) ** 2
+    return variance * ((growth * growth if is_steep else growth) - 1)
 
 
 @routine
@@ -105,7 +106,8 @@ def exclude(squares: Array, rows: Array, S: Array, gates: Array, tails: float, d
     for j in range(d):
         u[j] = min(plateau(z_squared[j] / gates[1]), shared)
         if absent[j] == 0 and z_squared[j] < _UNBELIEVABLE:
-            extra[j] = R[j, j] * (1 / u[j] - 1) + far_noise(z_squared[j] * variance[j], variance[j])
+            extra[j] = R[j, j] * (1 / u[j] - 1)
+            extra[j] += far_noise(z_squared[j] * variance[j], variance[j], True)
     return suspects
 
 

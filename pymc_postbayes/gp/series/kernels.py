@@ -28,7 +28,7 @@ from pymc_postbayes.kalman.lanes import compact, matrices, on_stack
 from pymc_postbayes.kalman.step import condition, factor, solve_gain, whiten
 from pymc_postbayes.kalman.weighing import far_noise, imq_slope
 
-RATE, NOISE, KAPPA, GUARDED, ADAPTIVE = range(5)  # the entries of `settings`
+RATE, NOISE, KAPPA, GUARD, ADAPTIVE = range(5)  # the entries of `settings`
 RESIDUAL, VARIANCE = range(2)  # the planes of `judged` and `scored`
 
 _SQUARES, _ROWS = 12, 7
@@ -139,8 +139,8 @@ def _pseudo_datum(
     c_squared = settings[KAPPA] * variance
     ratio = residual * residual / c_squared
     extra = settings[NOISE] * ratio
-    if settings[GUARDED]:
-        extra += far_noise(residual * residual, variance)
+    if settings[GUARD]:
+        extra += far_noise(residual * residual, variance, settings[GUARD] > 1)
     if extra < _IGNORED * predictive:
         return settings[NOISE] * imq_slope(residual, c_squared, ratio), extra
     return 0.0, np.inf  # also where the residual is NaN

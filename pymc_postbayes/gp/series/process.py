@@ -13,26 +13,25 @@ from pymc_postbayes.kalman.algebra import Array
 from pymc_postbayes.kalman.step import workspace
 from pymc_postbayes.kalman.weighing import FAR
 
-_RECENTRINGS = 5
 
 
 class Weighting(NamedTuple):
     """The IMQ weight with c² = kappa × a residual's variance, and perhaps `far_noise` too."""
 
     kappa: float
-    is_guarded: bool
+    guard: int  # 0 for none, 1 for the gentle form, which lets a filter recover, 2 for the steep
 
     def weights(self, judged: Array) -> Array:
-        with np.errstate(over="ignore"):
-            z_squared = np.minimum(judged[RESIDUAL] ** 2 / judged[VARIANCE], 1e300)
+        z_squared = _z_squared(judged)
         u = weights.imq(z_squared / self.kappa)
-        return u * weights.plateau(z_squared / FAR) if self.is_guarded else u
+        return u * weights.plateau(z_squared / FAR) ** self.guard
 
 
-PLAIN = Weighting(np.inf, False)
-GUARDED = Weighting(np.inf, True)
-PUBLISHED = Weighting(1.0, False)
-DEFAULT = Weighting(9.0, True)
+PLAIN = Weighting(np.inf, 0)
+GUARDED = Weighting(np.inf, 1)
+PUBLISHED = Weighting(1.0, 0)
+GENTLE = Weighting(9.0, 1)
+DEFAULT = Weighting(9.0, 2)
 
 
 class Smoothed(NamedTuple):
@@ -81,12 +80,12 @@ class Process:
         """Smooth with the default weights, each centred on what all other observations predict."""
         # A filter believes outliers at its start, and is late at a true jump. So it runs both ways,
         # and the stricter verdict stands until the others have vouched for an observation.
-        ahead = self.predictions(gaps, y, DEFAULT)[0]
-        behind = self.predictions(np.roll(gaps[::-1], 1), y[::-1].copy(), DEFAULT)[0][:, ::-1]
-        judged = np.where(DEFAULT.weights(behind) < DEFAULT.weights(ahead), behind, ahead)
-        found = self.smooth(gaps, y, DEFAULT, np.ascontiguousarray(judged))
-        for _ in range(_RECENTRINGS):
-            found = self.smooth(gaps, y, DEFAULT, found.left_out)
+        ahead = self.predictions(gaps, y, GENTLE)[0]
+        behind = self.predictions(np.roll(gaps[::-1], 1), y[::-1].copy(), GENTLE)[0][:, ::-1]
+        judged = np.where(_z_squared(behind) > _z_squared(ahead), behind, ahead)
+        for weighting in (GENTLE,) * 4 + (DEFAULT,) * 2:
+            found = self.smooth(gaps, y, weighting, np.ascontiguousarray(judged))
+            judged = found.left_out
         return found
 
     def settings(self, weighting: Weighting, is_adaptive: bool) -> Array:
@@ -100,6 +99,11 @@ class Process:
             workspace(self.order * len(self.K), 0),
         )
         run_pass(gaps, y, self.K, self.order, settings, *outputs, space)
+
+
+def _z_squared(judged: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.minimum(judged[RESIDUAL] ** 2 / judged[VARIANCE], 1e300)
 
 
 def gaps_of(times: Array) -> Array:

@@ -197,7 +197,7 @@ class SeriesFit(Fit):
             "orders": self._orders,
             "mean": self._mean,
             "shape": self._grid.shape,
-            "is_guarded": self._weighting.is_guarded,
+            "guard": self._weighting.guard,
         }
         arrays = {name: getattr(self._grid, name) for name in ("times", "values", "sites", "cells")}
         arrays |= {"hyperparameters": self._found.vector, "kappa": np.array(self._weighting.kappa)}
@@ -217,7 +217,7 @@ class SeriesFit(Fit):
             tuple(metadata["shape"]),
         )
         found, orders = Hyperparameters.of(arrays["hyperparameters"]), tuple(metadata["orders"])
-        weighting = Weighting(float(arrays["kappa"]), metadata["is_guarded"])
+        weighting = Weighting(float(arrays["kappa"]), metadata["guard"])
         judged = np.array([arrays["residual"], arrays["variance"]])
         process = found.process(grid.sites, orders)
         smoothed = process.smooth(gaps_of(grid.times), grid.values, weighting, judged)

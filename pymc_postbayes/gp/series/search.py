@@ -59,7 +59,7 @@ def search(
         )
     space = _Space(grid, orders, given, is_robust)
     times, values = _subset(grid.times, y, _FIRST_STEPS)
-    power, weighting = (_CAUTIOUS_POWER, Weighting(4.0, True)) if is_robust else (0.0, PLAIN)
+    power, weighting = (_CAUTIOUS_POWER, Weighting(4.0, 1)) if is_robust else (0.0, PLAIN)
     cost = space.cost(times, values, power, weighting)
     theta = space.descend(cost, min(space.starts, key=cost), values)
     if not is_robust:
