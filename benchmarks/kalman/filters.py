@@ -136,7 +136,7 @@ def posterior_quantiles(y):
         return -logp({"q_log__": np.array(theta[0]), "r_log__": np.array(theta[1])})
 
     mode = minimize(cost, [0.0, 0.0], method="Nelder-Mead", options={"xatol": 0.01}).x
-    axes = mode[:, None] + np.outer([22, 10], np.linspace(-1, 1, 21)) / np.sqrt(len(y))
+    axes = mode[:, None] + np.outer([24, 10], np.linspace(-1, 1, 15)) / np.sqrt(len(y))
     costs = np.array([[cost((a, b)) for b in axes[1]] for a in axes[0]])
     density, quantiles = np.exp(costs.min() - costs), []
     for axis, marginal in zip(axes, (density.sum(axis=1), density.sum(axis=0)), strict=True):
@@ -146,7 +146,7 @@ def posterior_quantiles(y):
     return quantiles
 
 
-def variances(sets, cases=((200, 0.05), (1000, 0), (1000, 0.05), (5000, 0.05), (1000, 0.2))):
+def variances(sets, cases=((200, 0.05), (1000, 0.05), (5000, 0.05), (1000, 0.2))):
     header("Steps", "Outliers of sd 30", "Q = 0.1", "90% interval covers", "R = 1", "Covers")
     for steps, share in cases:
         rng, found = np.random.default_rng(4), []

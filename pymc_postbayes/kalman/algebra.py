@@ -49,6 +49,18 @@ def copy(out: Array, source: Array, rows: int, columns: int) -> None:
 
 
 @inlined
+def accumulate(out: Array, a: float, source: Array) -> None:
+    """Add a × a corner of source to the whole of out."""
+    compact()
+    rows, columns = out.shape
+    for i in range(rows):
+        for j in range(0, columns - WIDTH + 1, WIDTH):
+            store(out, i, j, add_multiple(load(out, i, j), a, load(source, i, j)))
+        for j in range(columns - columns % WIDTH, columns):
+            out[i, j] += a * source[i, j]
+
+
+@inlined
 def transpose(out: Array, source: Array, rows: int, columns: int) -> None:
     compact()
     for i in range(rows):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pymc_postbayes.kalman import resets
 from pymc_postbayes.kalman import weighing as w
 from pymc_postbayes.kalman.algebra import Array, copy, inlined, kernel, padded, transpose
 from pymc_postbayes.kalman.algebra import vector_product as affine
@@ -21,7 +22,6 @@ WEIGHT, PREDICTED_MEAN, PREDICTED_VAR = range(3)  # the planes of `by_sensor`
 LEAST_WEIGHT, LOG_LIKELIHOOD, RESET = range(3)  # the planes of `by_step`
 FINISHED = -1
 
-_FT, _Q, _P, _GAIN, _SCRATCH = range(w.TRIAL + 1, w.TRIAL + 6)
 _MEAN, _PRIOR_MEAN, _STATE_OFFSET, _SENSOR_OFFSET, _EXPECTED = range(w.WHITE + 1, w.WHITE + 6)
 _LARGEST = 1e150  # a residual is cut here, so that its square is finite
 
@@ -80,12 +80,12 @@ def run_filter(
     squares = matrices(space, 0, SLOTS, side, side)
     rows = matrices(space, squares.size, SLOTS, 1, side)
     roots = matrices(space, squares.size + rows.size, 3, 2 * side, side)
-    Ft, Ht, noise, S = squares[_FT], squares[w.HT], squares[w.NOISE], squares[w.PREDICTIVE]
-    P, prior, cross, gain = squares[_P], squares[w.PRIOR], squares[w.CROSS], squares[_GAIN]
-    Linv, reduced, scratch = squares[w.LINV], squares[w.REDUCED], squares[_SCRATCH]
+    Ft, Ht, noise, S = squares[w.FT], squares[w.HT], squares[w.NOISE], squares[w.PREDICTIVE]
+    P, prior, cross, gain = squares[w.COV], squares[w.PRIOR], squares[w.CROSS], squares[w.GAIN]
+    Linv, reduced, scratch = squares[w.LINV], squares[w.REDUCED], squares[w.SCRATCH]
     m, prior_mean, expected, e = rows[_MEAN], rows[_PRIOR_MEAN], rows[_EXPECTED], rows[w.RESIDUAL]
     extra, precision, v = rows[w.EXTRA], rows[w.PRECISION], rows[w.WHITE]
-    is_given = rule[w.SHAPE] > w.AUTO
+    is_given, patience = rule[w.SHAPE] > w.AUTO, rule[w.RESET_AFTER]
 
     for s in range(y.shape[0]):
         copy(m, m0, 1, n)
@@ -97,7 +97,7 @@ def run_filter(
             if t == 0 or len(H) > 1:
                 fetch(Ht, H, t, True)
             if t == 0 or len(Q) > 1:
-                fetch(squares[_Q], Q, t, False)
+                fetch(squares[w.PROCESS], Q, t, False)
             if t == 0 or len(R) > 1 or is_given:
                 fetch(noise, R, t, False)
             if t == 0 or len(state_offset) > 1:
@@ -106,7 +106,7 @@ def run_filter(
                 fetch(rows[_SENSOR_OFFSET], sensor_offset, t, False)
 
             affine(prior_mean, rows[_STATE_OFFSET], m, Ft, n, n)
-            predict(prior, P, Ft, squares[_Q], scratch, n)
+            predict(prior, P, Ft, squares[w.PROCESS], scratch, n)
             has_jumped = by_step[RESET, s, t] > 0
             if has_jumped:
                 for i in range(n):
@@ -130,20 +130,16 @@ def run_filter(
                 present += is_present
                 mild += w.is_mild(e[0, j], S[j, j], gates[0, 1])
                 is_far |= e[0, j] ** 2 > w.FAR * S[j, j]
-                if rule[w.RESET_AFTER] and is_present:
-                    w.note_residual(runs, j, residual, S[j, j], gates[0, 1])
-                if runs[w.COUNT, j] > 0:
-                    runs[w.AGE, j] += 1
-                    is_due |= w.is_due(runs, j, rule[w.RESET_AFTER])
+                if patience:
+                    resets.note(runs, j, is_present, e[0, j], S[j, j], gates[0, 1])
+                    is_due |= resets.is_due(runs, j, patience)
             factor(Linv, precision, reduced, S, extra, d)
             length = whiten(v, Linv, precision, e, d)
 
             if rule[w.SHAPE] == w.PLAIN:
                 by_step[LOG_LIKELIHOOD, s, t] = _log_density(precision, length, d)
-            if is_due:
-                age = w.try_reset(
-                    squares, rows, runs, jumps[s, t], gates[0], rule[w.RESET_AFTER], n, d
-                )
+            if is_due and not has_jumped:
+                age = resets.attempt(squares, rows, runs, jumps[s, t], gates[0, 1], patience, n, d)
                 if age:
                     has_jumped, by_step[RESET, s, t] = True, age
             tails = w.tail_weight(runs, mild / present) if present else 0.0

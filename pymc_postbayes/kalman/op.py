@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -17,24 +17,29 @@ from pymc_postbayes.kalman.objective import objective
 N_MATRICES = 8
 
 
+class Settings(NamedTuple):
+    """The last three arguments of `objective`."""
+
+    power: float
+    is_screened: bool
+    in_F_and_H: bool
+
+
 class FilterLoss(Op):
     """Maps the first eleven arguments of `objective` to the loss and its eight gradients.
 
     It also carries what `sample_states` needs, because an Op survives cloning and pickling.
     """
 
-    def __init__(
-        self, power: float, in_F_and_H: bool, data: Observations, n_states: int, rate: float
-    ) -> None:
-        self.power, self.in_F_and_H = power, in_F_and_H
-        self.data, self.n_states, self.rate = data, n_states, rate
+    def __init__(self, settings: Settings, data: Observations, n_states: int, rate: float) -> None:
+        self.settings, self.data, self.n_states, self.rate = settings, data, n_states, rate
 
     def make_node(self, *arguments: Any) -> Apply:
         inputs = [pt.as_tensor(x).astype("float64") for x in arguments]
         return Apply(self, inputs, [pt.dscalar(), *(x.type() for x in inputs[:N_MATRICES])])
 
     def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list[Any]]) -> None:
-        loss, slopes, _ = evaluate(inputs, self.power, self.in_F_and_H)
+        loss, slopes, _ = evaluate(inputs, self.settings)
         for cell, value in zip(outputs, (np.array(loss), *slopes), strict=True):
             cell[0] = value
 
@@ -53,28 +58,28 @@ class FilterLoss(Op):
         return [*(cotangents[0] * slope for slope in outputs[1:]), *data]
 
 
-def evaluate(inputs: Any, power: float, in_F_and_H: bool) -> tuple:
+def evaluate(inputs: Any, settings: Settings) -> tuple:
     """Call `objective` with arrays of the one type that it is compiled for."""
     arguments: list[Any] = [np.require(x, float, ["C", "W"]) for x in inputs]
-    arguments += [power, in_F_and_H]
+    arguments += settings
     return objective(*arguments)
 
 
 @register_funcify_and_cache_key(FilterLoss)
 def _in_numba(op: FilterLoss, node: Apply, **_: Any) -> tuple[Any, str]:
-    power, in_F_and_H = op.power, op.in_F_and_H
+    power, is_screened, in_F_and_H = op.settings
 
     @numba_njit(fastmath=False)
     def filter_loss(F: Any, H: Any, Q: Any, r: Any, a: Any, b: Any, m0: Any, P0: Any,
                     y: Any, scale: Any, jumps: Any) -> Any:  # fmt: skip
         loss, slopes, _ = objective(
             F.copy(), H.copy(), Q.copy(), r.copy(), a.copy(), b.copy(), m0.copy(), P0.copy(),
-            y.copy(), scale.copy(), jumps.copy(), power, in_F_and_H,
+            y.copy(), scale.copy(), jumps.copy(), power, is_screened, in_F_and_H,
         )  # fmt: skip
         return (np.asarray(loss), *slopes)
 
     # PyTensor's cache holds a copy of the kernel, which must not outlive its source.
-    key = hashlib.sha256(repr((power, in_F_and_H)).encode())
+    key = hashlib.sha256(repr(op.settings).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         key.update(source.read_bytes())
     return filter_loss, key.hexdigest()

@@ -18,11 +18,11 @@ from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.graphs.program import Program
 from pymc_postbayes.graphs.walk import inline, is_constant
 from pymc_postbayes.kalman.algebra import Array
-from pymc_postbayes.kalman.calibration import POWER, calibrate, uncalibrated
+from pymc_postbayes.kalman.calibration import POWER, Pilot, uncalibrated
 from pymc_postbayes.kalman.forward import WEIGHT
 from pymc_postbayes.kalman.labels import read_observations
 from pymc_postbayes.kalman.model import StateSpace, as_tree, read_names
-from pymc_postbayes.kalman.op import N_MATRICES, FilterLoss
+from pymc_postbayes.kalman.op import N_MATRICES, FilterLoss, Settings
 from pymc_postbayes.kalman.rules import read_rule
 from pymc_postbayes.kalman.system import System, as_stack, numbers
 
@@ -113,10 +113,12 @@ def Potential(
 
     if rate == "auto":
         parameters.require_continuous('learning_rate="auto"')
-        found = calibrate(parameters, matrices, in_F_and_H, data, partial(_as_model, n=n))
+        found = Pilot(parameters, matrices, in_F_and_H, data, partial(_as_model, n=n)).calibrate()
     else:
         found = uncalibrated(data, size, rate)
-    loss = FilterLoss(POWER, in_F_and_H, data, n, found.rate)(*matrices, *found[:3])[0]
+    loss = FilterLoss(Settings(POWER, rate == "auto", in_F_and_H), data, n, found.rate)(
+        *matrices, *found[:3]
+    )[0]
     return pm.Potential(f"{name}_loss", -found.rate * loss, model=model)
 
 

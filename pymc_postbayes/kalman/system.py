@@ -66,7 +66,9 @@ def numbers(value: Any, name: str) -> Array:
             f"{name} is a PyTensor variable, and filtering needs numbers. To learn it in a PyMC "
             "model, use pb.kalman.Potential."
         )
-    is_plain = isinstance(value, float | int) or (type(value) is np.ndarray and value.dtype == float)
+    is_plain = isinstance(value, float | int) or (
+        type(value) is np.ndarray and value.dtype == float
+    )
     values = np.array(value, float) if is_plain else as_floats(value, name)
     if values.size == 0:
         raise ValueError(f"{name} is empty.")

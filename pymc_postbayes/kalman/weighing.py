@@ -1,4 +1,4 @@
-"""How a step weighs its sensors, and when it believes that the state has jumped.
+"""How a step weighs its sensors.
 
 The routines share a step's workspace: `squares` holds its matrices and `rows` its vectors, at the
 positions named here. They leave each sensor's weight in U and its added noise in EXTRA.
@@ -11,7 +11,7 @@ from pymc_postbayes.kalman.algebra import Array, combine, copy, inlined, routine
 from pymc_postbayes.kalman.lanes import compact
 from pymc_postbayes.kalman.step import factor, whiten
 
-HT, NOISE, CROSS, PREDICTIVE, PRIOR, LINV, REDUCED, TRIAL = range(8)
+FT, PROCESS, HT, NOISE, CROSS, PREDICTIVE, PRIOR, LINV, REDUCED, GAIN, SCRATCH, COV = range(12)
 RESIDUAL, ABSENT, EXTRA, U, PRECISION, _Z_SQUARED, _VARIANCE, WHITE = range(8)
 
 # A rule is an array of these five integers.
@@ -19,17 +19,15 @@ SHAPE, SCALE, PER_SENSOR, SHIFTED, RESET_AFTER = range(5)
 PLAIN, AUTO, IMQ, THRESHOLD, PLATEAU = range(5)
 UNSCALED, BY_NOISE, BY_PREDICTIVE = range(3)
 
-# The rows of `memory`: three for each sensor's current run of rejections, one for the variances
-# that a reset scales up, and one whose first entry is the recent share of mildly odd residuals.
-BALANCE, COUNT, AGE, TEMPLATE, TAILS = range(5)
+# The rows of `memory`: four for each sensor's run of rejections, one for the steps since its last
+# reading, one for the variances that a reset scales up, and one for the share of mild residuals.
+BALANCE, COUNT, AGE, FIRST, SILENCE, TEMPLATE, TAILS = range(7)
 
 FAR = 4.5**2  # 7 clean observations in a million have a squared z-score beyond this
-_UNBELIEVABLE = 1e30  # no state can follow a squared z-score beyond this in double precision
-_LEANING = 1.5  # a z-score that, though accepted, is no evidence against a jump
+UNBELIEVABLE = 1e30  # no state can follow a squared z-score beyond this in double precision
 _MILD = 4  # a squared z-score between the gate and this multiple of it is mildly odd
 _MEMORY = 100  # steps over which their share is averaged
 _USUAL_SHARE = 0.025  # Gaussian noise gives 1%, and seldom reaches this
-_PATIENCE = 5  # rejections on both sides must last this many times longer to cause a reset
 
 imq, imq_slope, plateau = inlined(weights.imq), inlined(weights.imq_slope), inlined(weights.plateau)
 
@@ -65,11 +63,11 @@ def tail_weight(memory: Array, share: float) -> float:
 
 
 @routine
-def exclude(squares: Array, rows: Array, S: Array, gates: Array, tails: float, d: int) -> int:
+def exclude(squares: Array, rows: Array, S: Array, gates: Array, tails: float, d: int) -> None:
     """Set aside the worst sensor until the rest pass their gate, and weigh those set aside.
 
-    Returns their number. A sensor is measured against what the state and the others imply. With
-    `tails` = 1 / ν above zero, all sensors also share the weight that Student noise would give.
+    A sensor is measured against what the state and the others imply. With `tails` = 1 / ν above
+    zero, all sensors also share the weight that Student noise would give.
     """
     compact()
     Linv, R, precision, v = squares[LINV], squares[NOISE], rows[PRECISION, 0], rows[WHITE, 0]
@@ -105,10 +103,9 @@ def exclude(squares: Array, rows: Array, S: Array, gates: Array, tails: float, d
     shared = min((1 + tails * (kept + suspects)) / (1 + tails * length), 1.0)
     for j in range(d):
         u[j] = min(plateau(z_squared[j] / gates[1]), shared)
-        if absent[j] == 0 and z_squared[j] < _UNBELIEVABLE:
+        if absent[j] == 0 and z_squared[j] < UNBELIEVABLE:
             extra[j] = R[j, j] * (1 / u[j] - 1)
             extra[j] += far_noise(z_squared[j] * variance[j], variance[j], True)
-    return suspects
 
 
 @inlined
@@ -161,77 +158,3 @@ def weigh_together(squares: Array, rows: Array, rule: Array, c_squared: float, d
     for j in range(d):
         combine(S, j, True, 1 / u - 1, R, j, d)
         combine(R, j, False, 1 / u, R, j, d)
-
-
-@inlined
-def note_residual(memory: Array, j: int, e: float, variance: float, gate: float) -> None:
-    """Extend, hold or end sensor j's run of rejections."""
-    if gate * variance < e * e < _UNBELIEVABLE * variance:
-        memory[BALANCE, j] += 1.0 if e > 0 else -1.0
-        memory[COUNT, j] += 1
-    elif memory[COUNT, j] > 0:
-        is_leaning = e * memory[BALANCE, j] > 0 and e * e > _LEANING**2 * variance
-        if not is_leaning and e * e <= gate * variance:
-            end_run(memory, j)
-
-
-@inlined
-def end_run(memory: Array, j: int) -> None:
-    memory[BALANCE, j] = memory[COUNT, j] = memory[AGE, j] = 0.0
-
-
-@inlined
-def is_due(memory: Array, j: int, reset_after: int) -> bool:
-    return abs(memory[BALANCE, j]) >= reset_after or memory[COUNT, j] >= _PATIENCE * reset_after
-
-
-@routine
-def try_reset(
-    squares: Array,
-    rows: Array,
-    memory: Array,
-    jump: Array,
-    gates: Array,
-    reset_after: int,
-    n: int,
-    d: int,
-) -> int:
-    """Add enough process noise to cover the residuals, if more sensors then agree.
-
-    Returns the number of steps since the jump, counting this one, or 0 if there is no reset. A
-    broken sensor that contradicts sound ones gains nothing from the noise, and stays rejected.
-    """
-    compact()
-    Ht, S, P, trial = squares[HT], squares[PREDICTIVE], squares[PRIOR], squares[TRIAL]
-    e, template = rows[RESIDUAL, 0], memory[TEMPLATE]
-    before = exclude(squares, rows, S, gates, 0.0, d)
-    for i in range(n):
-        # The least variance yet, so that repeated resets do not compound an unobserved state's.
-        template[i] = min(template[i], P[i, i]) if template[i] > 0 else P[i, i]
-    multiple, age = 0.0, 0.0
-    for j in range(d):
-        if is_due(memory, j, reset_after) and gates[1] < e[j] ** 2 / S[j, j] < _UNBELIEVABLE:
-            seen = 0.0
-            for i in range(n):
-                seen += Ht[i, j] ** 2 * template[i]
-            if seen > 0 and before > 0:
-                multiple, age = max(multiple, e[j] ** 2 / seen), max(age, memory[AGE, j])
-                end_run(memory, j)
-    if multiple == 0:
-        return 0
-
-    copy(trial, S, d, d)
-    for j in range(d):
-        for i in range(n):
-            combine(trial, j, True, Ht[i, j] * multiple * template[i], Ht, i, d)
-    if exclude(squares, rows, trial, gates, 0.0, d) >= before:
-        return 0
-    copy(S, trial, d, d)
-    for i in range(n):
-        jump[i] = multiple * template[i]
-        P[i, i] += jump[i]
-        for j in range(d):
-            squares[CROSS, j, i] += Ht[i, j] * jump[i]
-    for j in range(d):
-        end_run(memory, j)
-    return int(age)

@@ -42,7 +42,9 @@ def test_outliers_cost_little_more_than_deleting_them(rng, nu):
 def test_outliers_at_the_ends_or_of_any_size_are_ignored(where, size):
     dirty, missing = CLEAN.copy(), CLEAN.copy()
     dirty[where], missing[where] = dirty[where] + size, np.nan
-    assert_allclose(gp.fit_series(T, dirty).predict()[0], gp.fit_series(T, missing).predict()[0], atol=0.08)
+    assert_allclose(
+        gp.fit_series(T, dirty).predict()[0], gp.fit_series(T, missing).predict()[0], atol=0.08
+    )
 
 
 def test_a_level_shift_is_followed(rng):

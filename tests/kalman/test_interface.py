@@ -98,7 +98,10 @@ def test_draws_work_with_arviz():
 
 
 def test_plots_show_the_smoothed_signal():
-    model, y = StateSpace(**TRACKING, states=["x", "y", "vx", "vy"]), pd.DataFrame(Y, DATES, ["e", "n"])
+    model, y = (
+        StateSpace(**TRACKING, states=["x", "y", "vx", "vy"]),
+        pd.DataFrame(Y, DATES, ["e", "n"]),
+    )
     means = model.smooth(y).state_mean
     assert_allclose(model.plot(y, sensor="n").lines[0].get_ydata(), means.sel(state="y"))
     assert_allclose(model.plot(y, state="vx").lines[0].get_ydata(), means.sel(state="vx"))

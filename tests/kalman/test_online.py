@@ -36,7 +36,10 @@ def test_online_equals_batch_across_a_checkpoint_in_the_middle_of_a_jump(rng, tm
 def test_matrices_may_vary_in_the_model_or_by_call(rng):
     given, y = random_model(rng, 3, 2, 10), rng.normal(size=(10, 2))
     model = kalman.StateSpace(**given)
-    own, other = model.online(), kalman.StateSpace(**given | dict.fromkeys("FQR", 1.0) | {"F": np.eye(3)}).online()
+    own, other = (
+        model.online(),
+        kalman.StateSpace(**given | dict.fromkeys("FQR", 1.0) | {"F": np.eye(3)}).online(),
+    )
     check_equal([own.update(row) for row in y], model.filter(y))
     updates = [other.update(y[t], **{k: given[k][t] for k in "FQR"}) for t in range(10)]
     check_equal(updates, model.filter(y))

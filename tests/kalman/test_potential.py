@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from pytensor.compile.mode import Mode
 
 from pymc_postbayes import kalman
-from pymc_postbayes.kalman.op import evaluate
+from pymc_postbayes.kalman.op import Settings, evaluate
 from tests.kalman.models import LEVEL, random_model, simulate
 
 UNCOMPILED = Mode(linker="py", optimizer="fast_compile")
@@ -49,21 +49,25 @@ def test_a_given_rate_multiplies_the_formula(rng, correlated):
     assert_allclose(model.compile_dlogp(mode=UNCOMPILED)({"k": 0.1}), slope, rtol=1e-6)
 
 
+@pytest.mark.parametrize("is_screened", [False, True])
 @pytest.mark.parametrize("n, d, varying", [(1, 1, 1), (3, 2, 12), (6, 5, 1), (2, 9, 12)])
-def test_gradients_match_finite_differences(rng, n, d, varying):
+def test_gradients_match_finite_differences(rng, n, d, varying, is_screened):
     given = random_model(rng, n, d, varying)
     matrices = [given["F"], given["H"], given["Q"], rng.uniform(1, 2, (varying, 1, d))]
     matrices += [rng.normal(size=(varying, 1, size)) for size in (n, d)]
     matrices += [given["m0"][None, None], given["P0"][None]]
     y = np.where(rng.random((2, 12, d)) < 0.2, np.nan, 4 * rng.standard_t(2, (2, 12, d)))
-    y[0, 3, 0] = 1e300
+    y[0, 3, 0] = 30 if is_screened else 1e300
     data = [y, rng.random(y.shape), rng.random((2, 12, n))]
-    slopes = evaluate([*matrices, *data], 0.25, True)[1]
+    slopes = evaluate([*matrices, *data], Settings(0.25, is_screened, True))[1]
     for i, (matrix, slope) in enumerate(zip(matrices, slopes, strict=True)):
         step = 1e-6 * rng.normal(size=matrix.shape)
         step = step + step.mT if i in (2, 7) else step
         up, down = (
-            evaluate([*matrices[:i], matrix + each, *matrices[i + 1 :], *data], 0.25, False)[0]
+            evaluate(
+                [*matrices[:i], matrix + each, *matrices[i + 1 :], *data],
+                Settings(0.25, is_screened, False),
+            )[0]
             for each in (step, -step)
         )
         assert_allclose(np.sum(slope * step), (up - down) / 2, rtol=1e-5)
@@ -109,6 +113,27 @@ def test_the_calibrated_posterior_ignores_units(rng, unit):
 
     assert log_ratio(1.0) > 5
     assert_allclose(log_ratio(unit), log_ratio(1.0), rtol=0.02)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3, 1e6])
+@pytest.mark.parametrize("has_known_noise", [False, True])
+def test_coefficients_far_from_their_start_are_found(rng, size, has_known_noise):
+    x = rng.normal(size=300)
+    y = simulate(rng, 300, **LEVEL | {"F": 0.8})[1][:, 0] + 1000 + 50 * x
+    y = size * (y + 30 * (rng.random(300) < 0.1))
+    with pm.Model() as model:
+        b = pm.Normal("b", 0, 1e4 * size, shape=2)
+        r = size**2 if has_known_noise else pm.LogNormal("r", 0, 20)
+        given = {"F": 0.8, "H": 1, "Q": 0.1 * size**2, "R": r, "m0": 0, "P0": size**2}
+        kalman.Potential("y", **given, sensor_offset=b[0] + b[1] * x, observed=y)
+    logp = model.compile_logp(mode=UNCOMPILED)
+
+    def at(*b):
+        noise = {} if has_known_noise else {"r_log__": np.log(size**2)}
+        return logp({"b": size * np.array(b), **noise})
+
+    assert at(1000, 50) > max(at(1000, 50.5), at(1000, 49.5), at(1001, 50), at(999, 50)) + 5
+    assert at(0, 0) < at(500, 25) - 1e6, "a sampler that starts far off must feel a pull"
 
 
 def test_refusals():

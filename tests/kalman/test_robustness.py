@@ -44,6 +44,17 @@ def test_a_jump_is_followed_within_15_steps_and_smoothed_at_its_start(tracks, ju
     assert smoothed.reset.sum("time").max() == 1
 
 
+def test_a_jump_among_outliers_and_a_jump_in_velocity_are_followed(tracks, rng):
+    _, position, noise = tracks
+    after, model = np.maximum(np.arange(1000) - 499, 0)[:, None], StateSpace(**TRACKING)
+    outliers = 50 * rng.normal(size=noise.shape) * (rng.random(noise.shape) < 0.05)
+    for change in (300 * (after > 0), 10 * after):
+        means = model.filter(position + change + noise + outliers).state_mean.values
+        errors = np.abs(means[..., :2] - position - change)[:, 515:].max(axis=(1, 2))
+        assert np.mean(errors < 10) >= 0.7
+        assert np.abs(means[..., :2] - position - change)[:, 545:].max() < 10
+
+
 def test_an_outlier_at_a_diffuse_start_is_left_behind(rng):
     x, y = simulate(rng, 60, **LEVEL)
     y[0] = 500
@@ -69,6 +80,15 @@ def test_a_broken_sensor_stays_rejected_and_costs_the_others_nothing(rng):
     y[50:, 1] = np.nan
     assert_allclose(result.state_mean, StateSpace(**model).filter(y).state_mean, atol=0.05)
     assert not result.reset.any()
+
+
+def test_a_biased_sensor_is_exposed_by_others_that_see_the_state_over_time(rng):
+    model = random_model(rng, 8, 4)
+    x, y = simulate(rng, 300, **model)
+    y[50:, 1] += 100
+    found, y[50:, 1] = StateSpace(**model).filter(y), np.nan
+    assert not found.reset.any()
+    assert rmse(found, x) < 1.02 * rmse(StateSpace(**model).filter(y), x)
 
 
 def test_redundant_sensors_expose_an_outlier_that_the_prediction_cannot():

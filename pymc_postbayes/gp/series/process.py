@@ -14,7 +14,6 @@ from pymc_postbayes.kalman.step import workspace
 from pymc_postbayes.kalman.weighing import FAR
 
 
-
 class Weighting(NamedTuple):
     """The IMQ weight with c² = kappa × a residual's variance, and perhaps `far_noise` too."""
 
