@@ -121,13 +121,14 @@ class Pilot:
         return theta
 
     def _descend(self, start: Array, found: Calibration, power: float, blur: Any) -> Array:
-        size, units = max(np.count_nonzero(~np.isnan(found.y)), 1), self._units(start, found, blur)
+        size = max(int(np.count_nonzero(~np.isnan(found.y))), 1)
+        units = self._units(start, found, blur)
 
         def per_observation(move: Array) -> tuple[float, Array]:
             theta = start + units * move
             loss, slopes, _ = self._evaluate(theta, found, power, blur)
             log_prior, *parts = self._chain(*self._blocks(theta), *slopes)
-            cost, slope = float(loss - log_prior), units * np.concatenate([x.ravel() for x in parts])
+            cost, slope = loss - log_prior, units * np.concatenate([x.ravel() for x in parts])
             if not (np.isfinite(cost) and np.isfinite(slope).all()):
                 return 1e3, np.zeros_like(theta)
             # The cost runs over many orders of magnitude when the start's variances are far off.

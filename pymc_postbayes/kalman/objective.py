@@ -66,7 +66,7 @@ def objective(
     )
     model = (F, H, Q, r, state_offset, sensor_offset, m0, P0)
     terms = np.zeros((series, 4, steps, d))
-    crosses, beliefs = np.zeros((steps, d, n)), np.zeros((steps * in_F_and_H, n + 1, n))
+    crosses, beliefs = np.empty((steps, d, n)), np.empty((steps * in_F_and_H, n + 1, n))
     side = padded(max(n, d))
     loss = 0.0
     for s in range(series):
