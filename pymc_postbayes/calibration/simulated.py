@@ -26,8 +26,10 @@ from pymc_postbayes.simulation.start import Start
 # Errors in a parameter's centre, in posterior sds. The larger adds 4% to its variance.
 _NODE_ERROR, _EMULATOR_ERROR, _NOTABLE_ERROR = 0.1, 0.2, 0.4
 _CHEAP_WORK, _MAX_WORK = 2e5, 2e7  # kernel values in one evaluation
+_ROUGH_MISFIT = 3  # sds of the data
+_STRIDE = 2  # sds of a design, within which a rough emulator is trusted
 _MAX_EMULATED = 20  # parameters
-_MAX_MOVES, _MAX_SETS = 12, 40000
+_MAX_MOVES, _MAX_PASSES, _MAX_SETS = 8, 8, 40000
 
 
 class SimulatorFit:
@@ -61,6 +63,7 @@ class SimulatorFit:
         is_alike, is_noisy = self.replicates.examine(start.candidates()[::-1])
         nodes = Nodes.of(self.term, is_alike)
         start = replace(start, nodes=nodes)
+        self._prior_sds, self._widest = start.sds, np.inf
         runners = (
             start.for_like_rows(*self._kernel(True))
             if is_alike
@@ -123,19 +126,33 @@ class SimulatorFit:
             before, factor = self.theta, self.factor
             rough = _Runs(self, 3 * emulator.n_terms(size, 2) + 20, move)
             rough.simulate(2 if self.comparison.shares_noise else 1)
-            self._settled(rough.bound)
+            self._settled(partial(rough.bound, reach=_STRIDE))
             root = np.linalg.qr(factor[index].T, mode="r").T
             axes, widths, _ = np.linalg.svd(np.linalg.solve(root, self.factor[index]), False)
             step = np.linalg.solve(root, (self.theta - before)[index]) / self.comparison.spread
-            moved = np.linalg.norm(step) / np.sqrt(size)
-            if moved < 0.8 and 0.4 < widths.min() <= widths.max() < 1.8:
+            is_still = np.linalg.norm(step) < min(0.8 * np.sqrt(size), 0.9 * _STRIDE)
+            is_curved, is_shrinking = rough.misfit > _ROUGH_MISFIT, widths.min() < 0.4
+            is_growing = widths.max() > 1.8 and np.isinf(self._widest)
+            if is_still and not (is_curved or is_shrinking or is_growing):
+                self._narrow()
                 return
-            # At the edge of what was simulated, the curvature is the barrier's.
-            widths = np.clip(widths, 0.3 if moved < 1.2 else 1.3, 2.5)
+            if is_curved and not is_shrinking:  # a polynomial follows a curved ridge only so far
+                self._widest = 0.7 * np.linalg.norm(factor[index] / self._prior_sds[index, None], 2)
+            # At the edge of what was simulated, a row-wise curvature may be the barrier's.
+            least = 0.3 if is_still or isinstance(self.comparison, Pooled) else 1.3
             self.factor = np.zeros_like(factor)
-            self.factor[index, :size] = root @ axes * widths
+            self.factor[index, :size] = root @ axes * np.clip(widths, least, 2.5)
+            self._narrow()
             if isinstance(self.comparison, RowWise):
                 self.comparison = self._compare(False)
+
+    def _narrow(self) -> None:
+        """Keep the factor within the widest that an emulator can follow, in the prior's sds."""
+        sds, index = self._prior_sds[self.term.index, None], self.term.index
+        axes, widths, turns = np.linalg.svd(self.factor[index] / sds, full_matrices=False)
+        self._is_narrowed = widths.max() > 1.5 * self._widest
+        self.factor = self.factor.copy()
+        self.factor[index] = sds * axes * np.minimum(widths, self._widest) @ turns
 
     def _emulated(self) -> Bound:
         """Simulate around the fit until two halves of the simulations give the same emulator."""
@@ -153,6 +170,7 @@ class SimulatorFit:
             bound = self._settled(runs.bound)
             error = self._gap(runs.bound(slice(0, None, 2)), runs.bound(slice(1, None, 2))) / 2
             most = _MAX_SETS // (len(runs.points) * self.comparison.sets_per_pass)
+            most = min(most, _MAX_PASSES) if isinstance(self.comparison, Pooled) else most
             if error < _EMULATOR_ERROR or len(runs.passes) + 2 > most:
                 break
             wanted = len(runs.passes) * min((error / _EMULATOR_ERROR) ** 2, 3)
@@ -165,6 +183,14 @@ class SimulatorFit:
             raise ValueError(
                 f"The search for the fit of '{term.name}' did not settle; it was still moving at "
                 f"{term.describe(self.theta)}. Give narrower priors, or initvals near the fit."
+            )
+        self._narrow()
+        if self._is_narrowed:
+            warnings.warn(
+                f"The data determine the parameters of '{term.name}' only along a curved ridge, "
+                "which the draws follow for part of its length. Their spread is too small along "
+                "it. Fix a parameter, or give narrower priors.",
+                stacklevel=2,
             )
         if not error < _NOTABLE_ERROR:
             warnings.warn(
@@ -259,12 +285,23 @@ class _Runs:
             raise fit.replicates.refuse("in most of the region that the data support")
         self._polynomial = Polynomial.fit(self._places[self._is_valid], mean[self._is_valid])
 
-    def bound(self, chosen: slice = slice(None)) -> Bound:
+    @property
+    def misfit(self) -> float:
+        comparison = self.fit.comparison
+        return (
+            comparison.misfit(self._polynomial.error, len(self.passes))
+            if isinstance(comparison, Pooled)
+            else 0.0
+        )
+
+    def bound(self, chosen: slice = slice(None), reach: float | None = None) -> Bound:
         fit, term = self.fit, self.fit.term
         values = np.mean(self.passes[chosen], axis=0)[self._is_valid]
         columns: Columns = {}
-        monomials, excess = self._polynomial.graph(term, columns)
+        monomials, distance = self._polynomial.graph(term, columns)
+        reach = reach or 0.75 * self._polynomial.radius
+        excess = pt.maximum(distance - term.array(columns, np.array(reach)), 0)
         summary = monomials @ term.array(columns, self._polynomial.solver @ values)
-        # At the calibrated rate this costs a few nats for each sd beyond the design.
-        barrier = term.array(columns, np.array(2 / term.counts.sum())) * excess**2
+        # At the calibrated rate this costs tens of nats one sd beyond the design.
+        barrier = term.array(columns, np.array(10 / term.counts.sum())) * excess**2
         return replace(fit._bound(summary, columns, 0, barrier), takes_other_data=False)

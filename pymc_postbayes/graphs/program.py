@@ -25,7 +25,6 @@ from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
 
-
 _SHARED_STORAGE = threading.RLock()
 
 

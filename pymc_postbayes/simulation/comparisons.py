@@ -64,6 +64,12 @@ class Pooled:
     def mass(self, mean: np.ndarray) -> float:
         return float(mean @ self.data_mean / (mean @ mean))
 
+    def misfit(self, error: float, n_passes: int) -> float:
+        """Return an emulator's error beyond its simulations' noise, in sds of the data's mean."""
+        variance = self.features.kernel(np.zeros(1))[0] - self.data_mean @ self.data_mean
+        noise = 2 * variance / (n_passes * self.sets_per_pass * self.term.n_rows)
+        return float(np.sqrt(max(error - noise, 0) * self.term.counts.sum() / variance))
+
     def summary(self, sets: np.ndarray) -> np.ndarray:
         points = (sets.reshape(*sets.shape[:2], -1) - self.centre) / self.unit
         return self.features.mean(np.moveaxis(points, 1, 0))

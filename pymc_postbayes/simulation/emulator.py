@@ -56,6 +56,8 @@ class Polynomial:
     picks: np.ndarray
     solver: np.ndarray
     """The matrix that turns values at those points into coefficients."""
+    error: float
+    """The mean squared error, summed over the values, with which it predicts a point left out."""
 
     @classmethod
     def fit(cls, points: np.ndarray, values: np.ndarray) -> "Polynomial":
@@ -72,22 +74,23 @@ class Polynomial:
             basis = padded[:, picks].prod(axis=1)
             solver = np.linalg.pinv(basis)
             leverage = np.minimum(np.vecdot(basis, solver.T), 0.8)[:, None]
-            error = np.sum(((values - basis @ (solver @ values)) / (1 - leverage)) ** 2)
-            options.append((error, degree, cls(centre, whitening, radius, picks, solver)))
+            errors = (values - basis @ (solver @ values)) / (1 - leverage)
+            error = np.sum(errors**2) / len(points)
+            options.append(cls(centre, whitening, radius, picks, solver, error))
         # A loss needs curvature, even where its rows look linear through the noise.
-        return min(options[1:] or options, key=lambda option: option[:2])[2]
+        return min(options[1:] or options, key=lambda option: option.error)
 
     def graph(self, term: SimulatedTerm, columns: dict[Variable, Column]) -> tuple[Variable, ...]:
-        """Return the monomials, and how far beyond the radius θ lies."""
+        """Return the monomials, and how far θ lies from the centre, in sds of the points."""
         size = len(self.centre)
         offset = coordinates(term) - term.array(columns, self.centre, 1)
         point = offset @ term.array(columns, self.whitening, 2)
         radius = term.array(columns, np.array(self.radius))
-        distance = pt.sqrt(pt.maximum(point @ point, radius**2))
-        point, monomials = point * (radius / distance), 1
+        distance = pt.sqrt(point @ point + 1e-12)
+        point, monomials = point * (radius / pt.maximum(distance, radius)), 1
         for picks in self.picks:
             chosen = np.eye(size + 1)[:, picks]
             monomials *= point @ term.array(columns, chosen[:-1], 1) + term.array(
                 columns, chosen[-1]
             )
-        return monomials, distance - radius
+        return monomials, distance
