@@ -62,7 +62,9 @@ def attempt(
         template[i] = min(template[i], P[i, i]) if template[i] > 0 else P[i, i]
     age, furthest, reach = 0.0, -1, 0.0
     for j in range(d):
-        if not (is_due(memory, j, patience) and gate < e[j] ** 2 / S[j, j] < w.UNBELIEVABLE):
+        # A sensor that is a step or two behind joins in, or it would have to start again.
+        is_involved = is_due(memory, j, max(patience - 3, 1))
+        if not (is_involved and gate < e[j] ** 2 / S[j, j] < w.UNBELIEVABLE):
             continue
         seen = 0.0
         for i in range(n):
