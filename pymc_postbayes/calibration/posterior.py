@@ -17,7 +17,7 @@ from pymc_postbayes.calibration.pilot import Pilot
 from pymc_postbayes.calibration.resolved import Calibration, GivenRate, ResolvedTerm
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration, rough_rate
-from pymc_postbayes.calibration.simulated import SimulatorFit
+from pymc_postbayes.calibration.simulated.fit import fit_simulator
 from pymc_postbayes.calibration.start import own_loss_start
 from pymc_postbayes.core.objective import Objective, Quadratic
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
@@ -129,7 +129,7 @@ class Posterior:
         """The losses of the terms that have no density."""
         prior = Objective([], self.log_priors, self._earlier)
         return {
-            term: SimulatorFit(term, prior, self.hierarchy).bound
+            term: fit_simulator(term, prior, self.hierarchy)
             if isinstance(term, SimulatedTerm)
             else term.observation.loss.fit(term, prior)
             for term in self.terms

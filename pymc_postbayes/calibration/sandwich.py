@@ -77,7 +77,7 @@ class SandwichCalibration:
         expected = self.bound.curvature or self._alone.hessian
         curvature = self._secant(theta, rest) if self.term.kinked else expected(theta)
 
-        whitening = inverse_root(self.rate * curvature + rest_hessian)
+        self.whitening = whitening = inverse_root(self.rate * curvature + rest_hessian)
         shares, axes = np.linalg.eigh(
             self.rate * whitening.T @ np.nan_to_num(curvature) @ whitening
         )

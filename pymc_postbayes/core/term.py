@@ -23,7 +23,7 @@ from pymc_postbayes.graphs.walk import inline, rebuild, sources
 
 
 class NoDensity(ValueError):
-    """The distribution has no density, or none that is smooth on a fixed support around the data."""
+    """The distribution has no density, or no smooth one on a fixed support around the data."""
 
 
 class DataTerm:

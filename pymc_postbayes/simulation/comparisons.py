@@ -1,6 +1,6 @@
 """The MMD between simulations and data, as a loss for each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,13 @@ from scipy import stats
 
 from pymc_postbayes.core.kernels import Kernel
 from pymc_postbayes.core.rows import Column, Rows
-from pymc_postbayes.simulation.features import Features, mean_kernel, subsample
+from pymc_postbayes.simulation.features import (
+    Features,
+    mean_kernel,
+    resolving_lengths,
+    robust_scales,
+    subsample,
+)
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm
 
 type Columns = dict[Variable, Column]
@@ -204,6 +210,22 @@ class RowWise:
 
     def weights(self, replicates: Replicates, theta: np.ndarray) -> np.ndarray:
         return self.closeness
+
+
+def kernel_for(term: SimulatedTerm, is_alike: bool) -> tuple[Kernel, Any]:
+    """Return the kernel and its unit, which is None where each row is to have its own."""
+    kernel, length = term.observation.loss.shape
+    if length is not None or not is_alike:
+        return kernel, length and np.full(term.event_size, length)
+    unit = robust_scales(term.points, term.counts, term.name)
+    lengths = resolving_lengths(term.points / unit[:, None], term.counts)
+    return replace(kernel, lengths=lengths), unit
+
+
+def compare(replicates: Replicates, theta: np.ndarray, is_alike: bool) -> Pooled | RowWise:
+    term, kind = replicates.term, Pooled if is_alike else RowWise
+    is_free = term.observation.loss.free_mass
+    return kind.around(replicates, theta, *kernel_for(term, is_alike), is_free)
 
 
 def _draw(replicates: Replicates, theta: np.ndarray, count: int) -> np.ndarray:

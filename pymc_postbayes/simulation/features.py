@@ -81,7 +81,7 @@ def subsample(points: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
 
 
 def resolving_lengths(points: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
-    """Return bandwidths from 1 down to the scale of the narrowest mode, for points in their unit."""
+    """Return bandwidths from 1 down to the narrowest mode's scale, for points in their unit."""
     sample = subsample(points, counts, int(np.clip(counts.sum(), 2, _MAX_PAIRED)))
     distances = spatial.distance.pdist(np.clip(sample.T, -1e150, 1e150))
     normal = np.divide(*stats.chi.ppf([0.05, 0.5], len(points)))

@@ -107,7 +107,7 @@ class Replicates:
             if sets is None or again is None:
                 continue
             if not np.allclose(sets[:, :1], again, 1e-9, 0):
-                raise self.ignores_generator(theta, "two calls with the same generator differ")
+                raise self._ignores_generator(theta, "two calls with the same generator differ")
             is_noisy |= bool(np.any(sets != sets[:, :1]))
             is_alike &= _rows_are_alike(sets)
             if (n_valid := n_valid + 1) == 3:
@@ -115,14 +115,24 @@ class Replicates:
         if not n_valid:
             raise self.refuse("everywhere that it was tried")
         if is_alike and not is_noisy:
-            raise self.ignores_generator(theta, "different generators give the same values")
+            raise self._ignores_generator(theta, "different generators give the same values")
         return is_alike and not self._has_covariates, is_noisy
 
-    def ignores_generator(self, theta: np.ndarray, sign: str) -> ValueError:
+    def _ignores_generator(self, theta: np.ndarray, sign: str) -> ValueError:
         return ValueError(
             f"The simulator of '{self.term.name}' ignores its random generator: at "
             f"{self.term.describe(theta)}, {sign}. Draw all noise from the rng that it is given."
         )
+
+    def check_trend(self, theta: np.ndarray) -> None:
+        """Tell a noiseless curve, such as an ODE's solution, from noise with a seed of its own."""
+        data, sets = self.term.points, self.draw(theta, 0, 1)
+        assert sets is not None
+        errors = np.median(np.abs(data - sets[:, 0]), axis=1)
+        spread = np.median(np.abs(data - np.median(data, axis=1, keepdims=True)), axis=1)
+        if np.all(errors > 0.8 * spread):
+            sign = "its best fit, all generators give the same values, which do not follow the rows"
+            raise self._ignores_generator(theta, sign)
 
     def check_independent(self, theta: np.ndarray) -> None:
         sets = self.draw(theta, 1, _TRIALS) if self.term.groups is None else None

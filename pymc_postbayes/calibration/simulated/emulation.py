@@ -1,0 +1,144 @@
+"""Building an emulator where the posterior lies, with enough simulations."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pymc_postbayes.calibration.simulated.estimate import Estimate, SimulatedBound
+from pymc_postbayes.simulation.comparisons import Columns, Pooled
+from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design, n_terms
+
+# Errors of a parameter's centre, in posterior sds. The first adds 4% to its variance.
+_TARGET_ERROR, _NOTABLE_ERROR = 0.2, 0.4
+_MISFIT = 3  # sds of the data, beyond which a rough emulator's region is too curved for it
+_STRIDE = 2  # sds of a design, within which a rough emulator is trusted
+_MAX_PARAMETERS = 20
+_MAX_MOVES, _MAX_POOLED_PASSES, _MAX_SETS = 6, 6, 40000
+
+
+def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
+    """Simulate around the fit until two halves of the simulations give the same emulator."""
+    term, size = estimate.term, len(estimate.term.index)
+    if size > _MAX_PARAMETERS:
+        raise ValueError(
+            f"'{term.name}' has {size} parameters, and a simulator that is costly or cannot be "
+            f"differentiated is fitted only up to {_MAX_PARAMETERS}. Fix some, or give it a logp."
+        )
+    is_in_view = _approach(estimate, prior_sds[term.index, None])
+    runs = _Runs(estimate, max(5 * n_terms(size, 3 if size <= 7 else 2) // 2, 100), 0)
+    most = _MAX_SETS // (len(runs.points) * estimate.comparison.sets_per_pass)
+    if isinstance(estimate.comparison, Pooled):
+        most = min(most, _MAX_POOLED_PASSES) if is_in_view else 2
+    runs.simulate(2)
+    while True:
+        bound = estimate.settle(runs.bound)
+        error = estimate.gap(runs.bound(slice(0, None, 2)), runs.bound(slice(1, None, 2))) / 2
+        if error < _TARGET_ERROR or len(runs.passes) + 2 > most:
+            break
+        wanted = min(len(runs.passes) * min((error / _TARGET_ERROR) ** 2, 3), most)
+        runs.simulate(2 * int(np.ceil((wanted - len(runs.passes)) / 2)))
+
+    if runs.is_at_edge(estimate.theta):
+        raise ValueError(
+            f"The search for the fit of '{term.name}' did not settle; it was still moving at "
+            f"{term.describe(estimate.theta)}. Give narrower priors, or initvals near the fit."
+        )
+    if not is_in_view:
+        warnings.warn(
+            f"The data determine the parameters of '{term.name}' only along a curved ridge. The "
+            "draws follow part of it, so their spread along it is too small. Fix a parameter, or "
+            "give narrower priors.",
+            stacklevel=2,
+        )
+    elif not error < _NOTABLE_ERROR:
+        warnings.warn(
+            f"The simulator of '{term.name}' is so noisy that the draws' centre has an error of "
+            f"about {error:.1f} posterior sds, which their spread does not include.",
+            stacklevel=2,
+        )
+    return bound
+
+
+def _approach(estimate: Estimate, prior_sds: np.ndarray) -> bool:
+    """Follow rough emulators downhill. Say whether one had the whole posterior in view."""
+    index, size, widest = estimate.term.index, len(estimate.term.index), np.inf
+    is_pooled = isinstance(estimate.comparison, Pooled)
+    for move in range(_MAX_MOVES if is_pooled else 2 * _MAX_MOVES):
+        before, root = estimate.theta, np.linalg.qr(estimate.factor[index].T, mode="r").T
+        rough = _Runs(estimate, 3 * n_terms(size, 2) + 20, move + 1)
+        rough.simulate(1 if is_pooled else 2)
+        estimate.settle(partial(rough.bound, reach=_STRIDE))
+
+        axes, widths, _ = np.linalg.svd(np.linalg.solve(root, estimate.factor[index]), False)
+        step = np.linalg.solve(root, (estimate.theta - before)[index]) / estimate.comparison.spread
+        is_still = np.linalg.norm(step) < min(0.8 * np.sqrt(size), 0.9 * _STRIDE)
+        is_curved, is_shrinking = rough.misfit > _MISFIT, widths.min() < 0.4
+        if is_still and not (is_curved or is_shrinking) and widths.max() < 1.8:
+            return True
+        if is_curved and not is_shrinking:  # a polynomial follows a curved ridge only so far
+            widest = 0.7 * np.linalg.norm(root / prior_sds, 2)
+        # At the edge of what was simulated, a row-wise curvature may be the barrier's.
+        widths = np.clip(widths, 0.3 if is_still or is_pooled else 1.3, 2.5)
+        axes, widths, _ = np.linalg.svd(root @ axes * widths / prior_sds)
+        estimate.factor = np.zeros_like(estimate.factor)
+        estimate.factor[index, :size] = prior_sds * axes * np.minimum(widths, widest)
+        estimate.judge_rows_again()
+    return not is_pooled
+
+
+class _Runs:
+    """Passes of the simulator over one design around the fit. `number` seeds them."""
+
+    def __init__(self, estimate: Estimate, size: int, number: int) -> None:
+        self.estimate, self.number, term = estimate, number, estimate.term
+        spread = estimate.comparison.spread * estimate.factor
+        self.points = design(estimate.theta, spread, term.index, size)
+        self.passes: list[np.ndarray] = []
+        self._coordinates = term.rows(coordinates(term))
+
+    def simulate(self, count: int) -> None:
+        replicates, comparison = self.estimate.replicates, self.estimate.comparison
+        for _ in range(count):
+            # Each row's own loss is too noisy to difference, unless all points share their noise.
+            seeds = 10**9 * (self.number + 1) + 10**4 * len(self.passes)
+            seeds += 0 if comparison.shares_noise else np.arange(len(self.points))
+            sets = comparison.sets_per_pass
+            self.passes.append(replicates.summarise(comparison.summary, self.points, seeds, sets))
+        mean = np.mean(self.passes, axis=0)
+        self._is_valid = np.isfinite(mean).all(axis=1)
+        if self._is_valid.mean() < 0.4:
+            raise replicates.refuse("in most of the region that the data support")
+        places = self._places(self.points[self._is_valid])
+        self._polynomial = Polynomial.fit(places, mean[self._is_valid])
+
+    @property
+    def misfit(self) -> float:
+        comparison = self.estimate.comparison
+        if not isinstance(comparison, Pooled):
+            return 0.0
+        return comparison.misfit(self._polynomial.error, len(self.passes))
+
+    def is_at_edge(self, theta: np.ndarray) -> bool:
+        polynomial = self._polynomial
+        place = (self._places(theta)[0] - polynomial.centre) @ polynomial.whitening
+        return bool(np.linalg.norm(place) > self._reach)
+
+    def bound(self, chosen: slice = slice(None), reach: float | None = None) -> SimulatedBound:
+        """Return the loss from some of the passes, with a barrier where the design ends."""
+        term = self.estimate.term
+        values = np.mean(self.passes[chosen], axis=0)[self._is_valid]
+        columns: Columns = {}
+        monomials, distance = self._polynomial.graph(term, columns)
+        summary = monomials @ term.array(columns, self._polynomial.solver @ values)
+        excess = pt.maximum(distance - term.array(columns, np.array(reach or self._reach)), 0)
+        barrier = term.array(columns, np.array(10 / term.counts.sum())) * excess**2
+        return self.estimate.bound(summary, columns, barrier, takes_other_data=False)
+
+    @property
+    def _reach(self) -> float:
+        return 0.9 * self._polynomial.radius
+
+    def _places(self, theta: np.ndarray) -> np.ndarray:
+        return self._coordinates.values(self.estimate.term.at(theta))
