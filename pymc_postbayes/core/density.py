@@ -140,7 +140,8 @@ class Density:
         if term.n_rows == 1 and term.event_size > 1:
             raise ValueError(
                 f"'{term.name}' is one joint {term.family} density over all its data, so it has no "
-                f"rows to weigh. Write it as one conditional density for each row. {NOT_ROBUST}"
+                f"rows to weigh. Write it as one conditional density for each row. {NOT_ROBUST} "
+                "For a Gaussian process or a state-space model, see pb.gp and pb.kalman."
             )
         if term.family == "VonMises":
             raise NoDensity(

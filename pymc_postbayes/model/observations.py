@@ -37,7 +37,8 @@ def assign(
     names = [each.name for each in observations]
     if not names:
         raise ValueError(
-            "The model has no observed variable and no pb.Potential to give a loss to."
+            "The model has no observed variable and no pb.Potential to give a loss to. If it "
+            "holds a pb.kalman.Potential or a pb.gp.RCGP, it is already robust: use pm.sample."
         )
     losses = by_name(loss, names, "loss")
     rates = by_name(learning_rate, names, "learning_rate")
