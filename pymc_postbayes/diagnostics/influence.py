@@ -137,7 +137,8 @@ def default_values(fitted: Fitted, var_name: str | None, row: Any) -> np.ndarray
         tails = [0.002, 0.02, 0.1] if not is_possible[0] else []
         tails += [0.9, 0.98, 0.998] if not is_possible[-1] else []
         inner = np.nanquantile(typical, tails, method="nearest")
-        values = np.concatenate([values[is_possible], inner])
+        values = np.concatenate([values, inner])
+        values = values[_is_possible(values, term, where, fitted.centre)]
     return np.unique(values)
 
 

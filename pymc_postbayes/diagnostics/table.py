@@ -110,7 +110,7 @@ def _format_scores(scores: pd.DataFrame) -> pd.DataFrame:
                 "" if np.isnan(x) else f"{_rounded(x, se)} ± {_rounded(se, se)}" if se else f"{x:g}"
                 for x, se in pairs
             ]
-    return text
+    return text if len(text) > 1 else text.drop(columns=["rank", "difference"])
 
 
 def _rounded(value: Any, error: float) -> str:

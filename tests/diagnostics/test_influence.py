@@ -73,6 +73,14 @@ def test_the_default_values_stay_in_the_support(rng):
             pb.influence(fit, row=20)
 
 
+def test_counts_with_a_fixed_total_cannot_move_alone(rng):
+    with pm.Model():
+        p = pm.Beta("p", 1, 1)
+        pm.Multinomial("y", 5, [p, 1 - p], observed=rng.multinomial(5, [0.5, 0.5], 10))
+        curve = pb.influence(sample(100, loss=pb.LogLoss()))
+    assert curve["value"].values.tolist() == [curve.attrs["observed"]]
+
+
 def test_one_entry_of_a_vector_moves(rng):
     y = rng.normal(size=(10, 2))
     with pm.Model(coords={"unit": list("abcdefghij"), "axis": ["u", "v"]}):

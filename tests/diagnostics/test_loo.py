@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import arviz as az
 import numpy as np
 import pymc as pm
@@ -158,6 +160,16 @@ def test_a_reloaded_fit_scores_as_the_original(rng, tmp_path):
 )
 def test_a_loss_is_read_from_its_text(loss):
     assert read_loss(repr(loss)) == loss
+
+
+def test_a_fit_stored_in_format_1_can_be_scored():
+    model = regression(*regression_data(np.random.default_rng(5), n=40, p=2, shift=20))
+    with xr.open_datatree(Path(__file__).parents[1] / "stored" / "format_1.nc") as stored:
+        found = pb.compare(
+            {"stored": stored, "new": sample(model=model, loss=pb.WSM())}, model=model
+        )
+    assert found.trimmed["y"][:4].tolist() == [0, 1, 2, 3]
+    assert found.scores["difference"].iloc[1] == pytest.approx(0, abs=1)
 
 
 def test_stored_text_is_never_run():
