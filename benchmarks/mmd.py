@@ -166,7 +166,12 @@ def schools():
     header("CASchools", "Intercept", "Income", "Income²")
     peer = sm.OLS(score, np.vander(income, 3, increasing=True)).fit(cov_type="HC0")
     row("Least squares on the true income", *map("{:.4g} ± {:.2g}".format, peer.params, peer.bse))
-    for title, given in (("MMD, ignoring the error", None), ("MMD, Berkson error", error)):
+    for title, seen, given in [
+        ("MMD on the true income", income, None),
+        ("MMD on the fifth's mean, ignoring the error", fifths.transform("mean"), None),
+        ("The same, with Berkson error", fifths.transform("mean"), error),
+    ]:
+        pm.set_data({"income": seen}, model=model)
         beta = flat_draws(bootstrap(100, model=model, measurement_error=given))["beta"]
         row(title, *map("{:.4g} ± {:.2g}".format, beta.mean(axis=0), beta.std(axis=0)))
 

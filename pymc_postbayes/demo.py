@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
         fits[name] = sampler(model=model, random_seed=1, progressbar=False)
         print(f"{name}: {time.perf_counter() - began:.1f} s", flush=True)
 
-    print(f"\n{pb.compare(fits, model=model).round(2).to_string()}\n")
+    print(f"\n{pb.compare(fits, model=model)}\n")
     weights = fits["WSM"]["robust_weight"]["stack_loss"].to_series()
     print(f"Days that WSM treats as outliers: {weights.index[weights < 0.1].tolist()}")
 

@@ -161,8 +161,8 @@ def test_bootstrap_draws_are_weighted_means_and_restarts_reach_both_labellings(r
     with pm.Model():
         y = rng.normal(np.repeat([-3, 3], 40))
         pm.NormalMixture("y", [0.5, 0.5], pm.Normal("mu", 0, 10, shape=2), 1, observed=y)
-        free = bootstrap(25, restarts=10, cores=1)
-        fixed = bootstrap(25, restarts=0, initvals={"mu": [2.0, -2.0]}, cores=1)
+        free = bootstrap(25, restarts=10)
+        fixed = bootstrap(25, restarts=0, initvals={"mu": [2.0, -2.0]})
     assert 0.3 < np.mean(draws(free, "mu")[:, 0] > 0) < 0.7
     assert np.all(draws(fixed, "mu")[:, 0] > 0)
 

@@ -133,6 +133,14 @@ def _softplus(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
+def _sum(*x: Any) -> Any:
+    return reduce(np.add, x)
+
+
+def _product(*x: Any) -> Any:
+    return reduce(np.multiply, sorted(x, key=np.size))
+
+
 def _second(like: Any, x: Any) -> Any:
     both = np.broadcast(like, x)
     if both.shape == np.shape(x):
@@ -150,8 +158,8 @@ def _power(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 
 _MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
-    ps.Add: lambda *x: reduce(np.add, x),
-    ps.Mul: lambda *x: reduce(np.multiply, sorted(x, key=np.size)),
+    ps.Add: _sum,
+    ps.Mul: _product,
     ps.Pow: _power,
     ps.Identity: lambda x: x,
     ps.Second: _second,

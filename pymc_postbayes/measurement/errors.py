@@ -45,7 +45,7 @@ class Berkson:
     """
 
     error: Any
-    alpha: float | None = None
+    alpha: Any = None
     _: KW_ONLY
     objective: Literal["observed", "published"] = "observed"
 
@@ -88,7 +88,7 @@ class Classical:
 
     error: Any
     covariate_prior: Any = None
-    alpha: float | None = None
+    alpha: Any = None
     _: KW_ONLY
     objective: Literal["observed", "published"] = "observed"
 

@@ -149,7 +149,12 @@ class Measured(Loss):
             floor = 0.03 * term.evaluate(at.normal()[1], self.start, at.columns).mean()
             barrier = at.mean((at.column(floor) / at.normal()[1]) ** 2)
             rows += barrier * at.column(1 / term.counts.sum())
-        options = {"work": work, "takes_other_data": False, "start": theta, "needs_guard": False}
+        options: dict = {
+            "work": work,
+            "takes_other_data": False,
+            "start": theta,
+            "needs_guard": False,
+        }
         return _Resampled(
             term, rows, at.columns, weight, settings, covariates=covariates, at=at, **options
         )

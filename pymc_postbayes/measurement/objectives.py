@@ -122,8 +122,8 @@ def published_mmd(at: Integrand, covariates: Covariates, length: float | None) -
     """Return the MMD² between the laws of (x, y) and (x, g(x) + e), under a product kernel."""
     term, (mu, sigma) = at.term, at.normal()
     n_nodes = len(covariates.node_weights())
-    x = [at.columns[var].value.reshape(n_nodes, term.n_rows, -1) for var in at.nodes.values()]
-    x = np.concatenate([*x, np.tile(covariates.exact, (n_nodes, 1, 1))], axis=2)
+    noisy = [at.columns[var].value.reshape(n_nodes, term.n_rows, -1) for var in at.nodes.values()]
+    x = np.concatenate([*noisy, np.tile(covariates.exact, (n_nodes, 1, 1))], axis=2)
     x = x[..., np.ptp(x[-1], axis=0) > 0]
     x = (
         (x / robust_scales(x[-1].T, term.counts, "the covariates") * np.sqrt(2))

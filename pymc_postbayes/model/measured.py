@@ -11,7 +11,6 @@ from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.graphs.walk import sources
 from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.losses.mmd import MMD
-from pymc_postbayes.losses.tls import TLS
 from pymc_postbayes.measurement.errors import Berkson, Classical
 from pymc_postbayes.measurement.loss import Measured, check_loss
 from pymc_postbayes.model.observations import build_posterior
@@ -36,7 +35,7 @@ def with_errors(
     for each, used in zip(observations, own, strict=True):
         if used:
             check_loss(each, next(iter(laws.values())).objective == "published")
-            loss = {MMD: MMD(), TLS: LogLoss()}.get(type(each.loss), each.loss)
+            loss = MMD() if isinstance(each.loss, MMD) else LogLoss()
             each = replace(each, loss=loss, learning_rate=1.0)
         ignoring.append(each)
     naive = build_posterior(model, ignoring, initvals)

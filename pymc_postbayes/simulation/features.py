@@ -29,7 +29,8 @@ class Features:
         rng, height = np.random.default_rng(0), kernel(np.zeros(1))[0]
         pool = pool[:, np.isfinite(pool).all(axis=0)]
         left = np.full(pool.shape[1], height)
-        factor, chosen = np.zeros((_MAX_LANDMARKS, len(left))), []
+        factor = np.zeros((_MAX_LANDMARKS, len(left)))
+        chosen: list[int] = []
         tolerance = height * (1e-4 if len(pool) == 1 else 3e-3)
         while len(chosen) < _MAX_LANDMARKS and left.mean() > tolerance:
             k, pivot = len(chosen), rng.choice(len(left), p=left / left.sum())
@@ -48,7 +49,7 @@ class Features:
 
 def mean_kernel(
     kernel: Kernel, points: np.ndarray, weights: np.ndarray | None, targets: np.ndarray
-) -> np.ndarray:
+) -> Any:
     """Return the mean over `points`, of shape (component, *batch, point), of k at each target."""
     weights = np.ones(points.shape[-1]) if weights is None else weights
     if points.size == points.shape[-1] > 500:

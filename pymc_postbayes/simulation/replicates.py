@@ -67,7 +67,8 @@ class Replicates:
             try:
                 found = self._call(values, (seed, k))
             except Exception as error:
-                return self._fail(theta, f"raised {type(error).__name__}: {error}", error)
+                self._fail(theta, f"raised {type(error).__name__}: {error}", error)
+                return None
             if found.squeeze().shape != np.empty(term.shape + term.event_shape).squeeze().shape:
                 raise ValueError(
                     f"The simulator of '{term.name}' returned shape {found.shape} at "
@@ -75,7 +76,8 @@ class Replicates:
                     f"{term.shape + term.event_shape}. Return one simulated data set of that shape."
                 )
             if np.isnan(found).any() or not np.isfinite(found).any():
-                return self._fail(theta, "returned NaN or nothing finite", None)
+                self._fail(theta, "returned NaN or nothing finite", None)
+                return None
             sets.append(found.reshape(term.n_rows, -1))
         return np.array(sets, float).transpose(2, 0, 1)
 

@@ -69,7 +69,7 @@ class LeastSquares:
         sides, roughness = sides[:, :, :-1], sides[:, :, -1].mean(axis=1) - residuals
         # Where one side is undefined, the other gives the slope.
         halves = np.ma.masked_invalid((sides - residuals[:, None, None]) * [[[1]], [[-1]]])
-        is_blind = halves.mask.all(axis=1).any(axis=-1)
+        is_blind = np.any(halves.count(axis=1) == 0, axis=-1)
         trust = 1 / np.sqrt(1 + (residuals / self.limit) ** 2)
         slopes = np.clip(halves.mean(axis=1).filled(0) * trust[:, None], -1e50, 1e50)
 

@@ -102,8 +102,8 @@ class _Runs:
         replicates, comparison = self.estimate.replicates, self.estimate.comparison
         for _ in range(count):
             # Each row's own loss is too noisy to difference, unless all points share their noise.
-            seeds = 10**9 * (self.number + 1) + 10**4 * len(self.passes)
-            seeds += 0 if comparison.shares_noise else np.arange(len(self.points))
+            own = np.arange(len(self.points)) * (not comparison.shares_noise)
+            seeds = own + 10**9 * (self.number + 1) + 10**4 * len(self.passes)
             sets = comparison.sets_per_pass
             self.passes.append(replicates.summarise(comparison.summary, self.points, seeds, sets))
         mean = np.mean(self.passes, axis=0)

@@ -74,7 +74,7 @@ class Estimate:
         """Return how far apart two losses put the fit, in posterior sds for each parameter."""
         index = self.term.index
         points = design(self.theta, self.factor, index, 16 + 4 * len(index))
-        slopes = [
+        slopes: list = [
             sum(objective.value_and_gradient(x)[1].sum(axis=0) for x in np.array_split(points, 4))
             for objective in (
                 Objective([(self.term, b.rows(self._rate))], []) for b in (one, other)
