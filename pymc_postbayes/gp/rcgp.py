@@ -24,6 +24,7 @@ from pymc_postbayes.graphs.walk import is_constant, is_random, rebuild
 
 _COPIES = 8  # of the covariance matrix, in a gradient
 _PILOT_DENSE_ROWS = 2000
+_JITTER_REACH = 10  # PyMC's jitter is kept for a response whose scale is at least 1 over this
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,12 @@ class _Judged:
     rows: Rows
     weights: Any
     sigma: Any
+    scale: float  # of the response
     rule: tuple[fitting.Weight, float | None]  # the weight and the share of outliers
+
+    def jitter(self, given: float | None) -> float:
+        """PyMC's default would swamp a response in small units, so it shrinks with them."""
+        return JITTER_DEFAULT * min(_JITTER_REACH * self.scale, 1) ** 2 if given is None else given
 
     @property
     def variance(self) -> Any:
@@ -101,13 +107,15 @@ class RCGP(pm.gp.gp.Base):
         X: Any,
         y: Any,
         sigma: Any,
-        jitter: float = JITTER_DEFAULT,
+        jitter: float | None = None,
         *,
         weight: fitting.Weight = "auto",
         outlier_share: float | None = None,
         objective: Objective | None = None,
     ) -> Variable:
-        """Add the objective of the hyperparameters to the model as a Potential, and return it.
+        """Add y to the model, with the objective of the hyperparameters as its log density.
+
+        Its predictive draws are those of an ordinary GP: new responses without outliers.
 
         `sigma` is the standard deviation of the noise: one value, or one for each row. `weight`,
         `outlier_share` and `objective` are as in `pb.gp.fit`. The default weights come from such
@@ -115,7 +123,8 @@ class RCGP(pm.gp.gp.Base):
         """
         objective = fitting.choose_objective(objective, weight, is_sparse=False)
         judged = self._judged = self._judge(X, y, sigma, weight, outlier_share)
-        K = self.cov_func(judged.X) + pt.diag(judged.noise + jitter)
+        prior = self.cov_func(judged.X) + judged.jitter(jitter) * pt.eye(len(judged.y))
+        K = prior + pt.diag(judged.noise)
         mean = self.mean_func(judged.X)
         if objective == "evidence":
             value = _evidence(judged, mean, K)
@@ -123,7 +132,17 @@ class RCGP(pm.gp.gp.Base):
             value = _loo_score(judged, mean, K, is_weighted=weight == "auto")
         for data in (X, y):
             value = _unchanged(value, data, name)
-        return pm.Potential(name, value)
+        # A Potential would do for sampling, but PyMC would then distrust every predictive draw.
+        return pm.CustomDist(
+            name,
+            pt.broadcast_to(mean, judged.y.shape),
+            prior + pt.diag(judged.variance),
+            value,
+            dist=lambda mean, cov, _, size: pm.MvNormal.dist(mean, cov, size=size),
+            logp=lambda y, mean, cov, value: _if_equal(value, y, judged.y, name),
+            signature="(n),(n,n),()->(n)",
+            observed=judged.y,
+        )
 
     def conditional(
         self,
@@ -131,14 +150,14 @@ class RCGP(pm.gp.gp.Base):
         Xnew: Any,
         pred_noise: bool = False,
         given: dict[str, Any] | None = None,
-        jitter: float = JITTER_DEFAULT,
+        jitter: float | None = None,
         **kwargs: Any,
     ) -> Variable:
         """Add the function's values at `Xnew` to the model, as an MvNormal.
 
         For one term of a sum, pass ``given={"gp": the_sum}``.
         """
-        gp, Xnew, given = self._ordinary(Xnew, pred_noise, given)
+        gp, Xnew, given, jitter = self._ordinary(Xnew, pred_noise, given, jitter)
         return gp.conditional(name, Xnew, given=given, jitter=jitter, **kwargs)
 
     def predict(
@@ -148,11 +167,11 @@ class RCGP(pm.gp.gp.Base):
         diag: bool = False,
         pred_noise: bool = False,
         given: dict[str, Any] | None = None,
-        jitter: float = JITTER_DEFAULT,
+        jitter: float | None = None,
         model: pm.Model | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the covariance, or with `diag` the variance, at one `point`."""
-        gp, Xnew, given = self._ordinary(Xnew, pred_noise, given)
+        gp, Xnew, given, jitter = self._ordinary(Xnew, pred_noise, given, jitter)
         # PyMC would add the jitter to this covariance too.
         mean, spread = gp.predict(Xnew, point or {}, diag, False, given, jitter, model)
         return mean, spread if diag or not pred_noise else spread - jitter * np.eye(len(mean))
@@ -166,9 +185,9 @@ class RCGP(pm.gp.gp.Base):
         return self._judged
 
     def _ordinary(
-        self, Xnew: Any, pred_noise: bool, given: dict[str, Any] | None
-    ) -> tuple[pm.gp.Marginal, Any, dict[str, Any]]:
-        """Return the ordinary GP, inputs and data that have this one's conditional."""
+        self, Xnew: Any, pred_noise: bool, given: dict[str, Any] | None, jitter: float | None
+    ) -> tuple[pm.gp.Marginal, Any, dict[str, Any], float]:
+        """Return the ordinary GP, inputs, data and jitter that have this one's conditional."""
         given = given or {}
         whole = given.get("gp", self)
         judged = whole._judged
@@ -185,7 +204,8 @@ class RCGP(pm.gp.gp.Base):
         kernel = self.cov_func + WhiteNoise(judged.sigma) if pred_noise else self.cov_func
         Xnew = Xnew if isinstance(Xnew, Variable) else judged.data.columns.read(Xnew, "Xnew")
         pseudo = {"X": judged.X, "y": judged.z, "sigma": pt.sqrt(judged.noise), "gp": whole}
-        return pm.gp.Marginal(mean_func=self.mean_func, cov_func=kernel), Xnew, pseudo
+        gp = pm.gp.Marginal(mean_func=self.mean_func, cov_func=kernel)
+        return gp, Xnew, pseudo, judged.jitter(jitter)
 
     def _judge(
         self, X: Any, y: Any, sigma: Any, weight: fitting.Weight, outlier_share: float | None
@@ -202,9 +222,8 @@ class RCGP(pm.gp.gp.Base):
         rows, baseline = weighting.rows(setup.y), setup.baseline(setup.X)
         rows = rows._replace(y=baseline + setup.scale * rows.y, shift=rows.shift / setup.scale)
         weights = data.label(weighting.weights(setup.y))
-        return _Judged(
-            data, setup.X, data.y[data.observed], rows, weights, sigma, (weight, outlier_share)
-        )
+        y, rule = data.y[data.observed], (weight, outlier_share)
+        return _Judged(data, setup.X, y, rows, weights, sigma, setup.scale, rule)
 
     def _pilot(self, setup: Setup) -> RegressionFit:
         data, level = setup.data, setup.scale * np.median(setup.y)
@@ -281,7 +300,10 @@ def _unchanged(value: Any, data: Any, name: str) -> Any:
     """Make the objective fail, and not use stale weights, once `pm.set_data` changes its data."""
     if not isinstance(data, Variable) or is_constant(data):
         return value
-    seen = evaluate(data).ravel().copy()
+    return _if_equal(value, data, evaluate(data).ravel().copy(), name)
+
+
+def _if_equal(value: Any, data: Any, seen: np.ndarray, name: str) -> Any:
     message = f"The data of '{name}' have changed since its weights were set. Build it again."
     is_same = (
         pt.eq(data.size, len(seen))

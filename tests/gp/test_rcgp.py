@@ -35,7 +35,7 @@ def test_it_matches_the_authors(case):
     weight, noise = pb.weights.IMQ(case["prior_mean"], case["c"]), case["noise_variance"]
     with pm.Model():
         score = gp.marginal_likelihood("y", X, Y, np.sqrt(noise), jitter=0, weight=weight)
-        assert_allclose(evaluate(score), case["loo_log_score"], atol=1e-6)
+        assert_allclose(pm.logp(score, Y).eval(), case["loo_log_score"], atol=1e-6)
         assert_allclose(gp.predict(NEW, diag=True), [case["f_mean"], case["f_var"]], atol=1e-8)
         noisy = gp.predict(NEW, pred_noise=True)[1]
         assert_allclose(noisy, case["f_cov"] + noise * np.eye(len(NEW)), atol=1e-8)
@@ -123,3 +123,32 @@ def test_refusals():
             gp.marginal_likelihood("y", x, y, pm.gp.cov.Matern12(1, 1.0))
     with pytest.raises(TypeError, match="only to another"):
         gp + pm.gp.Marginal()
+
+
+def test_predictive_draws_raise_no_warning_and_hold_no_outliers():
+    x, y = contaminated()
+    y[7] = 1e3
+    model, gp = build(pb.gp.RCGP, x, y)
+    points = [{"ls": 0.5, "eta": 1.0, "sigma": 0.05}] * 100
+    with model:
+        gp.conditional("f", GRID[::10])
+        options = {"random_seed": 1, "return_inferencedata": False}
+        draws = pm.sample_posterior_predictive(
+            points, var_names=["f", "y"], progressbar=False, **options
+        )
+        assert pm.sample_prior_predictive(2, var_names=["y"], **options)["y"].shape == (2, len(y))
+    assert_allclose(draws["f"].mean((0, 1)), trend(GRID[::10]), atol=0.1)
+    assert draws["y"].std() == pytest.approx(1, rel=0.2)
+
+
+def test_small_units_are_not_swamped_by_jitter():
+    x, y = contaminated()
+
+    def predicted(unit):
+        gp = pb.gp.RCGP(cov_func=unit**2 * pm.gp.cov.ExpQuad(1, 0.5))
+        with pm.Model():
+            gp.marginal_likelihood("y", x, unit * y, unit * 0.05)
+            mean, variance = gp.predict(GRID, diag=True)
+        return mean / unit, np.sqrt(variance) / unit
+
+    assert_allclose(predicted(1e-5), predicted(1.0), atol=2e-3)
