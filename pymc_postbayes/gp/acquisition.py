@@ -1,6 +1,6 @@
 """Choosing where to evaluate an expensive function next, when some evaluations are wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.special import erfcx, ndtr
 from scipy.stats import norm, qmc
 
 from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.gp.data import Columns
 from pymc_postbayes.gp.regression import RegressionFit
 from pymc_postbayes.gp.result import Fit
 from pymc_postbayes.gp.threads import threads_for
@@ -65,8 +66,8 @@ def suggest(
     ----------
     fit : RegressionFit
         A fit to the evaluations so far.
-    bounds : array_like
-        A (low, high) pair for each input.
+    bounds : array_like or dict
+        A (low, high) pair for each input, in their order or under their names.
     acquisition : "ei" or "ucb"
         Maximise `expected_improvement`, with its `margin`, or `ucb`, with its `width`.
     maximize : bool
@@ -84,7 +85,7 @@ def suggest(
         raise ValueError(f'acquisition must be "ei" or "ucb", not {acquisition!r}.')
     is_ucb = acquisition == "ucb"
     score = _bound(width, maximize) if is_ucb else _log_improvement(fit, margin, maximize)
-    low, high = _box(bounds, fit.setup.X.shape[1]).T
+    low, high = _box(bounds, fit.setup.data.columns).T
     rng, size = np.random.default_rng(random_seed), len(low)
 
     def loss(unit: np.ndarray) -> np.ndarray:
@@ -140,7 +141,14 @@ def _log_improvement(fit: Fit, margin: float, maximize: bool) -> _Score:
     return score
 
 
-def _box(bounds: Any, size: int) -> np.ndarray:
+def _box(bounds: Any, columns: Columns) -> np.ndarray:
+    size = len(columns.clocks)
+    if isinstance(bounds, Mapping):
+        if set(map(str, bounds)) != set(columns.names or ()):
+            raise ValueError(
+                f"bounds names {list(bounds)}, but the fit's inputs are named {columns.names}."
+            )
+        bounds = [bounds[name] for name in sorted(bounds, key=lambda x: columns.position(str(x)))]
     box = np.atleast_2d(as_floats(bounds, "bounds"))
     if box.shape != (size, 2) or not (np.isfinite(box).all() and (box[:, 0] < box[:, 1]).all()):
         raise ValueError(

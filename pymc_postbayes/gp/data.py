@@ -1,5 +1,6 @@
 """Reading a regression's inputs and response, and finding their scales."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -39,14 +40,17 @@ class Columns:
 
     def read(self, X: Any, what: str) -> np.ndarray:
         """Return a matrix of finite floats. Named columns are matched by name."""
-        names, columns = _split(X, what)
         width = len(self.clocks)
+        if isinstance(X, pd.Series) and self._is_row(X):
+            X = X.to_frame().T.infer_objects()
+        names, columns = _split(X, what)
         if names and self.names and names != self.names and max(width, len(names)) > 1:
-            if missing := [name for name in self.names if name not in names]:
+            if not (missing := [name for name in self.names if name not in names]):
+                columns = [columns[names.index(name)] for name in self.names]
+            elif tuple(map(str, range(width))) not in (names, self.names):  # mere positions
                 raise ValueError(f"{what} lacks the columns {missing}, which the fit uses.")
-            columns = [columns[names.index(name)] for name in self.names]
         if len(columns) == 1 and np.ndim(X) == 1 and len(columns[0]) == width:
-            columns = [columns[0][[j]] for j in range(width)]  # one point
+            columns = [columns[0].take([j]) for j in range(width)]  # one point
         if len(columns) != width:
             raise ValueError(
                 f"{what} has {len(columns)} column(s), but the fit has {width}. Give one row for "
@@ -54,8 +58,14 @@ class Columns:
             )
         return np.column_stack([self._numbers(j, x, what) for j, x in enumerate(columns)])
 
+    def _is_row(self, X: pd.Series) -> bool:
+        """Tell one row of a table, which is labelled by the columns, from one column."""
+        if not self.names or (X.index.dtype.kind != "O" and len(X) != len(self.names)):
+            return False
+        return set(self.names) <= set(map(str, X.index))
+
     def position(self, column: int | str) -> int:
-        if self.names and column in self.names:
+        if isinstance(column, str) and self.names and column in self.names:
             return self.names.index(column)
         if isinstance(column, int | np.integer) and 0 <= column < len(self.clocks):
             return int(column)
@@ -166,18 +176,20 @@ def informative_rows(y: np.ndarray) -> np.ndarray:
 
 
 def _split(X: Any, what: str) -> tuple[tuple[str, ...] | None, list[Any]]:
-    """Return the names of a table's columns, if they are text, and the columns."""
+    """Return the names of a table's columns, as text, and the columns."""
     if isinstance(X, xr.DataArray) and X.ndim == 2:
         X = X.to_pandas()
+    names: tuple[str, ...] | None
+    if isinstance(X, Mapping):
+        X = pd.DataFrame({name: np.atleast_1d(values) for name, values in X.items()})
     if hasattr(X, "columns"):
         labels = list(X.columns)
         if len(set(labels)) < len(labels):
             raise ValueError(f"{what} has several columns of one name. Rename them.")
-        named = all(isinstance(label, str) for label in labels)
         columns = [
             X[label] if isinstance(X, pd.DataFrame) else np.asarray(X[label]) for label in labels
         ]
-        names = tuple(labels) if named else None
+        names = tuple(map(str, labels))
     elif isinstance(X, pd.Series | pd.Index):
         if isinstance(X, pd.Series) and X.dtype == object:
             X = X.infer_objects()

@@ -1,6 +1,7 @@
 """The one call that fits a robust conjugate Gaussian process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -58,7 +59,8 @@ def fit(
     inducing : int or array_like, optional
         For a sparse fit: how many inducing points to choose, or the points.
     mean_func : pm.gp.mean function or float, optional
-        The prior mean, which is not fitted. By default it is the median of y.
+        The prior mean, which is not fitted. By default it is the median of y, and a Linear or
+        Polynomial term of the kernel is centred on the inputs and has an intercept.
     weight : "auto", "imq", pb.weights.IMQ or None
         "imq" is the published weight: centred on the prior mean, with a quantile as threshold.
         None gives an ordinary GP.
@@ -95,6 +97,7 @@ def fit(
     """
     data = Data.read(X, y)
     setup = set_up(data, kernel, mean_func, is_robust=weight is not None)
+    setup = replace(setup, frees_trends=mean_func is None and not _holds_trends(fixed))
     weighting = fixed_weighting(weight, outlier_share, setup)
     objective = choose_objective(objective, weight, is_sparse=inducing is not None)
     estimator = Estimator(setup, weighting, objective, *_free_and_held(setup, sigma, fixed))
@@ -188,6 +191,14 @@ def choose_objective(objective: Objective | None, weight: Weight, is_sparse: boo
     if is_sparse and objective == "loo":
         raise ValueError('A sparse fit maximises a bound on the evidence, and cannot use "loo".')
     return objective
+
+
+def _holds_trends(fixed: bool | str | Sequence[str]) -> bool:
+    """Tell whether the user holds numbers whose meaning would change with an intercept."""
+    if isinstance(fixed, bool):
+        return fixed
+    names = [fixed] if isinstance(fixed, str) else fixed
+    return any(name == "eta" or name.endswith("offset") for name in names)
 
 
 def _free_and_held(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
@@ -54,6 +55,13 @@ def structured_columns(X: np.ndarray, state: State) -> Iterator[tuple[int, float
         correlation = errors[order[1:]] @ errors[order[:-1]] / (errors @ errors + 1e-9)
         if correlation > 3.3 / np.sqrt(len(rows)):
             yield column, correlation
+
+
+def breaks(state: State, x: np.ndarray) -> np.ndarray:
+    """Return how far each residual lies from those of its two neighbours on each side in x."""
+    order, beside = np.argsort(x, kind="stable"), np.array([1, 1, 0, 1, 1], bool)
+    windows = sliding_window_view(np.pad(state.residuals[order], 2, "reflect"), len(beside))
+    return state.residuals - np.median(windows[:, beside], axis=1)[order.argsort()]
 
 
 def longest_run(n: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,8 +20,11 @@ from pymc_postbayes.gp.kernels import Kernel, NamedKernel
 from pymc_postbayes.gp.result import Curve, Fit
 from pymc_postbayes.gp.sparse import SparsePosterior, chunks
 from pymc_postbayes.gp.threads import threads_for
-from pymc_postbayes.gp.user_kernel import UserKernel
+from pymc_postbayes.gp.user_kernel import UserKernel, with_intercept
 from pymc_postbayes.gp.weighting import Weighting
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _FARTHEST = 1e100  # in scales, so that squares stay finite
 _PLOT_POINTS = 400
@@ -37,6 +40,7 @@ class Setup:
     mean_source: Any | None
     offset: float
     scale: float
+    frees_trends: bool = False  # whether the kernel's lines and polynomials get an intercept
 
     @cached_property
     def X(self) -> np.ndarray:
@@ -49,8 +53,11 @@ class Setup:
 
     @cached_property
     def kernel(self) -> Kernel:
-        kind = NamedKernel if isinstance(self.kernel_source, str) else UserKernel
-        return kind(self.kernel_source, self.X, self.scale)
+        source = self.kernel_source
+        if isinstance(source, str):
+            return NamedKernel(source, self.X, self.scale)
+        source = with_intercept(source, self.X) if self.frees_trends else source
+        return UserKernel(source, self.X, self.scale)
 
     def baseline(self, X: np.ndarray) -> np.ndarray:
         return self.offset + mean_at(self.mean_source, X)
@@ -140,6 +147,13 @@ class RegressionFit(Fit):
         return covariance + pred_noise * self.hyperparameters["sigma"] ** 2 * np.eye(
             len(covariance)
         )
+
+    def plot(self, column: int | str = 0, **options: Any) -> "Axes":
+        """Plot the mean and its 95% band along one input, and the data shaded by weight.
+
+        The options are `pred_noise` and `ax`.
+        """
+        return super().plot(column=column, **options)
 
     def influence(self, row: int, values: Any) -> np.ndarray:
         """Return the posterior influence function: how far each other value of one y would move it.
@@ -248,6 +262,7 @@ class RegressionFit(Fit):
             "y_name": data.y_name,
             "offset": setup.offset,
             "scale": setup.scale,
+            "frees_trends": setup.frees_trends,
             "k": weighting.k,
             "jitter": self._jitter,
             "hyperparameters": {k: np.array(v).tolist() for k, v in self.hyperparameters.items()},
@@ -267,7 +282,8 @@ class RegressionFit(Fit):
         columns = Columns.from_plain(metadata["columns"])
         data = Data(columns, arrays["X"], arrays["y"], index, metadata["y_name"])
         sources = [_source(metadata[name], name) for name in ("kernel", "mean_func")]
-        setup = Setup(data, sources[0], sources[1], metadata["offset"], metadata["scale"])
+        scaling = metadata["offset"], metadata["scale"]
+        setup = Setup(data, sources[0], sources[1], *scaling, metadata.get("frees_trends", False))
         values = metadata["hyperparameters"]
         theta = np.r_[2 * np.log(values["sigma"] / setup.scale), setup.kernel.encode(values)]
         weighting = Weighting(arrays["centre"], arrays["threshold"], arrays["gain"], metadata["k"])

@@ -15,6 +15,7 @@ from pymc_postbayes.gp.weighting import Rows, robust_sd
 _OUTLIER_PRICE = 8.0  # in nats, above the log score of a perfect prediction
 _CATCH_UP = 10.0  # in nats: how far behind a new start may be, and still be worth a climb
 _MOST_RUNS = 8
+_FEW_INPUTS = 3  # with more, rows that are adjacent in one input are seldom neighbours
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +37,39 @@ class Search:
 
     def with_detail(self, fitted: State) -> State:
         """Try a short lengthscale for an input whose fine structure was taken for noise."""
-        problem = fitted.problem
         for column, correlation in list(groups.structured_columns(self.X, fitted)):
             noise = fitted.theta[0] + np.log(1 - correlation)
-            thetas = (
-                np.r_[noise, each] for each in self.kernel.roughened(fitted.theta[1:], column)
-            )
-            states = (problem.at(np.where(problem.free, x, self.held), fitted.rows) for x in thetas)
-            start = min(filter(None, states), key=lambda state: state.cost, default=None)
+            start = self._rougher(fitted, column, noise, fitted.rows)
             if start and start.cost < fitted.cost + _CATCH_UP:
                 fitted = self._better(fitted, climb(start))
         return fitted
+
+    def _rougher(self, fitted: State, column: int, noise: float, rows: Rows) -> State | None:
+        """Return the best start with a shorter lengthscale for one input, and this log noise."""
+        problem = fitted.problem
+        thetas = (np.r_[noise, each] for each in self.kernel.roughened(fitted.theta[1:], column))
+        states = (problem.at(np.where(problem.free, x, self.held), rows) for x in thetas)
+        return min(filter(None, states), key=lambda state: state.cost, default=None)
 
     def from_scratch(self) -> State:
         """Fit without the lone outliers, then try without runs and with peaks."""
         lone = groups.lone_outliers(self.points, self.problem)
         fitted = self.with_rows(Rows.without(self.problem.y, lone))
-        return self.with_peaks(self._without_runs(fitted, lone))
+        return self.with_peaks(self._without_masked(self._without_runs(fitted, lone)))
+
+    def _without_masked(self, fitted: State) -> State:
+        """Try whether outliers that a steep trend hid made fine structure pass for noise."""
+        if self.points.shape[1] > _FEW_INPUTS:
+            return fitted
+        for column, _ in list(groups.structured_columns(self.X, fitted)):
+            breaks = groups.breaks(fitted, self.X[:, column])
+            sd = robust_sd(breaks)
+            masked = (np.abs(breaks) > 3 * sd) & ~fitted.rows.rejected
+            if sd > 0 and masked.any():
+                rows = Rows.without(self.problem.y, masked | fitted.rows.rejected)
+                if start := self._rougher(fitted, column, 2 * np.log(sd).item(), rows):
+                    fitted = self._better(fitted, climb(start))
+        return fitted
 
     def with_peaks(self, fitted: State) -> State:
         """Try whether a rougher function explains the rejected groups that are not runs."""

@@ -178,6 +178,31 @@ class UserKernel:
         return float(trees.number(shape(self.sample - self.origin, diag=True)).mean()) or 1.0
 
 
+def with_intercept(kernel: Any, X: np.ndarray) -> Any:
+    """Centre a sum's lines and polynomials on the inputs, and give a line an intercept.
+
+    A Linear kernel alone pins the line to the prior mean at its `c`, which suits only a mean that
+    was chosen for it. Far from the data, `c` also leaves the matrix too ill-conditioned to fit.
+    """
+    centre, spread = locate_and_scale(X)
+    terms = list(trees.parts(kernel)) if isinstance(kernel, cov.Add) else [kernel]
+    shapes, sizes = zip(*map(_shape_and_size, terms), strict=True)
+    lacks_level = False
+    for i, shape in enumerate(shapes):
+        trend, *others = trees.parts(shape) if isinstance(shape, cov.Prod) else [shape]
+        if others or type(trend) not in (cov.Linear, cov.Polynomial):
+            continue
+        width, dims = trend.input_dim, trend.active_dims
+        if type(trend) is cov.Linear:
+            terms[i], lacks_level = sizes[i] * cov.Linear(width, centre[dims], dims), True
+        elif trees.number(trend.offset) > 0:  # without one, c is a root that the user chose
+            offset = float(np.sum(np.nan_to_num(spread[dims], posinf=0.0) ** 2)) or 1.0
+            terms[i] = sizes[i] * cov.Polynomial(width, centre[dims], trend.d, offset, dims)
+    if lacks_level and not any(isinstance(shape, cov.Constant) for shape in shapes):
+        terms.append(cov.Constant(1.0))
+    return cov.Add(terms) if len(terms) > 1 else terms[0]
+
+
 def _shape_and_size(term: Any) -> tuple[Any, float]:
     """Split a term into its constant factor and the rest."""
     if isinstance(term, cov.WhiteNoise):

@@ -180,3 +180,30 @@ def test_a_dense_fit_too_large_for_memory_points_to_inducing():
 def test_refusals_name_the_cause(changes, message):
     with pytest.raises(ValueError, match=message):
         pb.gp.fit(**{"X": X, "y": Y} | changes)
+
+
+@pytest.mark.parametrize("names", [["x", "z"], [0, 1]])
+def test_labels_pair_new_inputs_with_the_columns(names):
+    table = pd.DataFrame(np.c_[X, np.random.default_rng(0).normal(size=len(X))], columns=names)
+    fit, swapped = pb.gp.fit(table, Y), table[names[::-1]]
+    expected = fit.predict()[0]
+    assert_allclose(fit.predict(swapped)[0], expected)
+    assert_allclose(fit.predict(swapped.to_dict("list"))[0], expected)
+    assert_allclose(fit.predict(swapped.iloc[5])[0], expected[5])
+    assert_allclose(fit.predict(pd.Series(table.iloc[5].to_numpy(), [7, 8]))[0], expected[5])
+    bounds = {names[1]: (5, 6), names[0]: (0, 1)}
+    assert_allclose(pb.gp.suggest(fit, bounds, random_seed=0), [0.5, 5.5], atol=0.5)
+    with pytest.raises(ValueError, match="inputs are named"):
+        pb.gp.suggest(fit, {"other": (0, 1)})
+
+
+def test_a_plot_takes_its_column_first_and_keeps_dates_apart():
+    from matplotlib.figure import Figure
+
+    days = pd.date_range("2020-01-01", periods=len(X), freq="4h")
+    fit = pb.gp.fit(pd.DataFrame({"z": np.arange(len(X)) % 2, "day": days}), Y)
+    ax = fit.plot("day", ax=Figure(figsize=(6, 3)).subplots())
+    ax.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert ax.get_xlabel() == "day"
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -87,3 +87,28 @@ def test_the_mean_function_holds_far_from_the_data(tmp_path):
     mean_func = pm.gp.mean.Linear(np.array([1.0]), 0.0) + pm.gp.mean.Constant(0.0)
     pb.gp.fit(X, Y, mean_func=mean_func).save(tmp_path / "fit")
     assert_allclose(pb.gp.load(tmp_path / "fit").predict([50.0])[0], 50)
+
+
+@pytest.mark.parametrize("origin", [0, 2000])
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [
+        (cov.Linear(1, c=0.0), lambda t: 2 * t),
+        (3.0 * cov.Linear(1, c=0.0) + cov.Periodic(1, 1.0, ls=1.0), lambda t: t + np.sin(6.3 * t)),
+        (cov.Polynomial(1, c=0.0, d=2, offset=1.0), lambda t: t**2),
+    ],
+)
+def test_a_trend_need_not_pass_through_the_median_at_c(kernel, shape, origin, tmp_path):
+    t = np.linspace(0, 10, 100)
+    y = shape(t) + np.random.default_rng(0).normal(0, 0.1, 100)
+    y[[20, 60]] += 3
+    fit = pb.gp.fit(origin + t, y, kernel)
+    assert rejected(fit) == [20, 60]
+    assert_allclose(fit.predict()[0], shape(t), atol=0.12)
+    fit.save(tmp_path / "fit.npz")
+    assert_allclose(pb.gp.load(tmp_path / "fit.npz").predict()[0], fit.predict()[0], atol=1e-6)
+
+
+def test_a_chosen_mean_keeps_the_line_pinned():
+    fit = pb.gp.fit(X, Y, cov.Linear(1, c=0.0), mean_func=5.0)
+    assert_allclose(fit.predict([0.0]), [[5.0], [0.0]], atol=1e-9)

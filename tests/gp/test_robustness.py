@@ -165,3 +165,14 @@ def test_units_and_offsets_change_nothing(x_power, y_power, offset, is_pymc):
     expected = fit(x, y, 1.0).predict(GRID)
     assert_allclose(mean / y_unit - offset, expected[0], atol=2e-3)
     assert_allclose(variance / y_unit**2, expected[1], rtol=0.05)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_outliers_on_a_steep_trend_do_not_hide_its_ripple(seed):
+    rng, x = np.random.default_rng(seed), np.linspace(0, 10, 200)
+    truth, bad = 40 * x + np.sin(6 * x), rng.choice(200, 14, replace=False)
+    y = truth + rng.normal(0, 0.1, 200)
+    y[bad] += rng.uniform(1, 3, 14)
+    fit = pb.gp.fit(x, y)
+    assert rejected(fit) == sorted(bad)
+    assert np.abs(fit.predict()[0] - truth).mean() < 0.05
