@@ -11,7 +11,7 @@ from pymc_postbayes.changepoint import outline, recursion, season
 from pymc_postbayes.changepoint.auto import Auto
 from pymc_postbayes.changepoint.model import Hazard, SegmentModel, scaled
 from pymc_postbayes.changepoint.result import Segmentation
-from pymc_postbayes.changepoint.tracker import Settings, Tracker, checked_rows
+from pymc_postbayes.changepoint.tracker import Settings, Tracker, check_orientation, checked_rows
 from pymc_postbayes.core.inputs import check_observations
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.series import as_series
@@ -78,6 +78,7 @@ def detect(
     settings = Settings.of(model, hazard, keep, len(series.values))
     rows, automatic = checked_rows(series.values, settings.model), isinstance(settings.model, Auto)
     size, columns = rows.shape
+    check_orientation(rows, "Transpose it.")
     if (empty := np.isnan(rows).all(axis=0)).any():
         name = np.argmax(empty) if series.columns is None else series.columns[np.argmax(empty)]
         raise ValueError(f"Column {name} of y has no observations. Drop it.")

@@ -31,7 +31,7 @@ def fill(history: np.ndarray, z: np.ndarray, scale: np.ndarray, ahead: bool) -> 
     for order, at in ((2, _SECOND), (1, _FIRST)):
         sizes = np.resize(np.abs(np.diff(near, order)), WINDOW)
         history[at : at + 2 * WINDOW] = np.concatenate([sizes, np.sort(sizes)])
-        untied = sizes[sizes > _ROUNDING * abs(level + scale[0] / scale[1])]
+        untied = sizes[sizes > _ROUNDING * (abs(level) + abs(scale[0] / scale[1]))]
         history[_RESOLUTION] = untied.min(initial=history[_RESOLUTION])
     if not len(untied) and (scale[0] + scale[1] * level) % 1 == 0:
         history[_RESOLUTION] = 1 / max(scale[1], _TINY)  # counts, until a smaller step comes
@@ -41,7 +41,8 @@ def fill(history: np.ndarray, z: np.ndarray, scale: np.ndarray, ahead: bool) -> 
 
 @inlined
 def _rounding(history: np.ndarray) -> float:
-    return max(_ROUNDING * abs(history[LAST] + history[ORIGIN] / history[UNIT]), _TINY)
+    """A value near zero still carries the error of having the origin subtracted from it."""
+    return max(_ROUNDING * (abs(history[LAST]) + abs(history[ORIGIN] / history[UNIT])), _TINY)
 
 
 @inlined

@@ -1,9 +1,11 @@
 """Finding changes as the points arrive."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from pymc_postbayes.changepoint import recursion
 from pymc_postbayes.changepoint.auto import Auto
@@ -13,7 +15,13 @@ from pymc_postbayes.changepoint.model import Hazard, SegmentModel
 from pymc_postbayes.changepoint.recursion import ALARM, LEADER, LOG_DENSITY, SEEN, WEIGHT
 from pymc_postbayes.changepoint.score_matching import ScoreMatching
 from pymc_postbayes.changepoint.season import Cycles
-from pymc_postbayes.changepoint.tracker import Settings, Tracker, checked_rows
+from pymc_postbayes.changepoint.tracker import (
+    MOST_COLUMNS,
+    Settings,
+    Tracker,
+    check_orientation,
+    checked_rows,
+)
 from pymc_postbayes.core import stored
 from pymc_postbayes.core.inputs import as_floats, count, positive
 from pymc_postbayes.core.memory import check_memory
@@ -24,7 +32,6 @@ _KIND, _FORMAT = "changepoint detector", 1
 _STORABLE = Auto, Robust, Standard, ScoreMatching, Gaussian, GaussianMean, Exponential, Gamma, IMQ
 _LONGEST = 100_000  # a hazard function is tabulated this far, and is constant beyond
 _CHUNK = 8192
-_MOST_COLUMNS = 16  # a longer first row is more likely a series, passed by mistake
 
 
 class Alarm(NamedTuple):
@@ -106,6 +113,7 @@ class Detector:
         self._period = None if period is None else count(period, "period")
         self._cycles: Cycles | None = None
         self._tracker: Tracker | None = None
+        self._names: list[str] | None = None  # of the columns, once labelled ones have come
         self._early: dict[int, list[float]] = {}  # the values of each column that is warming up
         if columns is not None:
             self._begin(count(columns, "columns"))
@@ -121,13 +129,15 @@ class Detector:
             row = np.array(y, ndmin=2)
             self._settings.model.check(row)
         else:
+            y = pd.Series(y) if isinstance(y, Mapping) else y
             values = as_floats(y, "y")
-            if values.ndim > 1 or (self._tracker is None and values.size > _MOST_COLUMNS):
+            if values.ndim > 1 or (self._tracker is None and values.size > MOST_COLUMNS):
                 raise ValueError(
                     f"update takes one point, but y has shape {values.shape}. Pass a series to "
                     "extend. If these are the columns of one point, create Detector(columns=...)."
                 )
-            row = checked_rows(values.reshape(1, -1), self._settings.model)
+            names = y.index if isinstance(y, pd.Series) else None
+            row = self._in_order(values.reshape(1, -1), names)
         report, seen = self._advance(row)[0].tolist(), self.seen
         weight = report[WEIGHT] if len(report) == WEIGHT + 1 else np.array(report[WEIGHT:])
         alarm = _alarm(report, seen - 1) if report[ALARM] else None
@@ -142,7 +152,10 @@ class Detector:
         >>> [alarm.changepoint for alarm in alarms]
         [40]
         """
-        rows = checked_rows(as_series(y, "y").values, self._settings.model)
+        series = as_series(y, "y")
+        if self._tracker is None and series.values.ndim == 2:
+            check_orientation(series.values, "Transpose it, or create Detector(columns=...).")
+        rows = self._in_order(series.values, series.columns)
         alarms, done = [], 0
         while done < len(rows):
             part, seen = rows[done : done + _CHUNK], self.seen
@@ -185,6 +198,7 @@ class Detector:
             "warmup": self._warmup,
             "columns": None if tracker is None else len(tracker.beam.scale),
             "early": list(self._early.items()),
+            "names": self._names,
         }
         stored.save(path, _KIND, _FORMAT, metadata, self._arrays() | {"hazard": settings.hazard})
 
@@ -194,11 +208,24 @@ class Detector:
         file = stored.load(path, _KIND, _FORMAT)
         options = dict(file.metadata)
         model, early = _rebuilt(options.pop("model")), options.pop("early")
+        names = options.pop("names", None)
         detector = cls(model, hazard=file.arrays["hazard"], **options)
-        detector._early = dict(early)
+        detector._early, detector._names = dict(early), names
         for name, array in detector._arrays().items():
             array[...] = file.arrays[name]
         return detector
+
+    def _in_order(self, values: np.ndarray, labels: pd.Index | None) -> np.ndarray:
+        """Return checked rows, with labelled columns in the order in which they first came."""
+        names = None if labels is None or len(labels) < 2 else [*map(str, labels)]
+        if names and self._names and names != self._names:
+            if sorted(names) != sorted(self._names) or len(set(names)) < len(names):
+                raise ValueError(f"y has the columns {names}, but the stream's are {self._names}.")
+            values = values[:, [names.index(name) for name in self._names]]
+        rows = checked_rows(values, self._settings.model)
+        if self._tracker is None or rows.shape[1] == len(self._tracker.beam.scale):
+            self._names = self._names or names
+        return rows
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {} if self._tracker is None else self._tracker.arrays()

@@ -134,6 +134,7 @@ class Segmentation:
             raise ValueError("No segment has the 3 good values that a line and its noise need.")
         starts, names = self.series.index[[0, *self.changepoints]], self.series.columns
         starts = starts.to_timestamp() if isinstance(starts, pd.PeriodIndex) else starts
+        starts = starts.tz_localize(None) if isinstance(starts, pd.DatetimeIndex) else starts
         coords: dict[str, Any] = {"segment": starts.to_flat_index().values}
         if len(self.periods) == 1:
             drawn = {name: values[..., 0] for name, values in drawn.items()}

@@ -157,6 +157,9 @@ class ScoreMatching(SegmentModel):
         if self.learning_rate == "auto":
             settings = state.settings[column]
             settings[_RATE] = _calibrate(self._family(column), settings, z[: self.window])
+            if not ahead:
+                # At such a rate, a segment that began here would not outlast its first few points.
+                state.slots[column] += settings[_RATE] * _total_loss(settings, z)[:, None]
 
     def learning_rates(self, state: Scored) -> np.ndarray:
         return state.settings[:, _RATE].copy()
@@ -183,9 +186,13 @@ class ScoreMatching(SegmentModel):
         return family.parameters(Natural.of(family, state.slots[column, :, 0]).draw(size, rng))
 
 
+def _total_loss(settings: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return np.sum([_loss_terms(settings, x)[:5] for x in z], axis=0)
+
+
 def _calibrate(family: Family, settings: np.ndarray, z: np.ndarray) -> float:
     """Return the rate that minimises KL(score-matching posterior ‖ ordinary posterior)."""
-    loss = np.sum([_loss_terms(settings, x)[:5] for x in z], axis=0)
+    loss = _total_loss(settings, z)
 
     def divergence(log_rate: float) -> float:
         posterior = Natural.of(family, settings[_PRIOR:] + np.exp(log_rate) * loss)

@@ -13,6 +13,7 @@ from pymc_postbayes.core.inputs import count, first
 from pymc_postbayes.core.memory import check_memory
 
 _FEW = 1000
+_FEWEST_ROWS, MOST_COLUMNS = 8, 16  # fewer rows with more columns are likely series on their side
 _NO_RECORD = np.empty((0, 0)), np.empty((0, 0), dtype=np.int32)
 
 
@@ -92,6 +93,14 @@ class Tracker:
         """Return every array that the recursion reads or writes, by name."""
         parts = {"state": self.state._asdict(), "beam": self.beam._asdict()}
         return {f"{part}.{name}": a for part, named in parts.items() for name, a in named.items()}
+
+
+def check_orientation(rows: np.ndarray, advice: str) -> None:
+    size, columns = rows.shape
+    if 0 < size < _FEWEST_ROWS and columns > MOST_COLUMNS:
+        raise ValueError(
+            f"y has {size} row(s) and {columns:,} columns, but each row must be one time. {advice}"
+        )
 
 
 def checked_rows(values: np.ndarray, model: SegmentModel) -> np.ndarray:

@@ -51,13 +51,15 @@ def _labelled(data: Any) -> Any:
         data = pd.DataFrame({name: np.asarray(data[name]) for name in data.columns})
     if isinstance(data, pd.DataFrame):
         dates = [name for name, dtype in data.dtypes.items() if dtype.kind == "M"]
+        dates = dates or [name for name, column in data.items() if _is_dates(column)]
         if len(dates) == 1:
             return data.set_index(dates[0])
     return data
 
 
-def _is_dates(index: pd.Index) -> bool:
-    return isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+def _is_dates(labels: pd.Index | pd.Series) -> bool:
+    is_typed = isinstance(labels, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+    return is_typed or pd.api.types.infer_dtype(labels) in ("date", "datetime", "period")
 
 
 @dataclass(frozen=True)

@@ -140,3 +140,43 @@ def test_refusals(call, message):
 def test_work_that_cannot_fit_is_refused():
     with pytest.raises(MemoryError, match="Detector"):
         cp.detect(Y, keep=10**12)
+
+
+@pytest.mark.parametrize("size", [100, 200, 700])
+@pytest.mark.parametrize("ends", [(0, 1), (0, 9.9), (-1, 1), (7.3, 0), (-3, 0.4)])
+def test_rounding_errors_in_an_exact_line_are_no_change(ends, size):
+    line = np.linspace(*ends, size)
+    assert not len(cp.detect(line).changepoints)
+    assert not cp.Detector().extend(line)
+
+
+@pytest.mark.parametrize("run", [cp.detect, lambda y: cp.Detector().extend(y)])
+def test_series_on_their_side_are_refused(run):
+    for y in (Y[None], np.array([Y, -Y])):
+        with pytest.raises(ValueError, match="Transpose"):
+            run(y)
+
+
+def test_python_dates_are_dates():
+    table = pd.DataFrame({"day": DAYS.date, "y": Y})
+    assert cp.detect(table).labels.tolist() == [DAYS.date[100]]
+    with pytest.raises(ValueError, match="Sort by date"):
+        cp.detect(pd.Series(Y, DAYS.date).sample(frac=1, random_state=0))
+
+
+def test_draws_are_labelled_by_local_time():
+    draws = cp.detect(pd.Series(Y, DAYS.tz_localize("Asia/Tokyo"))).sample(10)
+    assert list(draws.posterior["segment"].values) == list(DAYS[[0, 100]])
+
+
+def test_a_stream_matches_columns_by_name(tmp_path):
+    table = pd.DataFrame({"a": Y, "b": 100 + (Y - STEP)[::-1]})
+    swapped, detector = table[["b", "a"]], cp.Detector()
+    detector.extend(table[:50])
+    detector.save(tmp_path / "stream.npz")
+    detector = cp.Detector.load(tmp_path / "stream.npz")
+    detector.update(swapped.iloc[50])
+    detector.update(swapped.iloc[51].to_dict())
+    assert detector.extend(swapped[52:]) == cp.Detector().extend(table)
+    with pytest.raises(ValueError, match="the stream's are"):
+        detector.extend(table.rename(columns={"b": "c"}))

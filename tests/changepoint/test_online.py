@@ -105,3 +105,9 @@ def test_memory_stays_flat(rng):
     tracemalloc.stop()
     assert alarms >= 490
     assert held < 20_000
+
+
+def test_a_calibrated_rate_raises_no_run_of_alarms_as_the_warmup_ends():
+    model = pb.changepoint.ScoreMatching(learning_rate="auto")
+    streams = np.random.default_rng(0).normal(size=(40, 40))
+    assert sum(len(pb.changepoint.Detector(model).extend(y)) for y in streams) <= 2
