@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs notebooks bench
 
 demo: .venv/installed
 	$(BIN)/python -m pymc_postbayes.demo
@@ -13,6 +13,14 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	rm -rf build/docs docs/generated
+	$(BIN)/python -m sphinx --fail-on-warning --quiet docs build/docs
+
+# Refreshes the stored outputs. The tests run the notebooks' code without storing anything.
+notebooks: .venv/installed
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks

@@ -29,7 +29,7 @@ _DEFAULT_BANDWIDTH = 2.0  # in noise sds, for each dimension
 class KSD(Loss):
     """The kernel Stein discrepancy, which needs no normalising constant.
 
-    With the score s = ∇ log p_θ and K(a, b) = w(a) w(b) (1 + |a − b|² / l²)^(−1/2), the loss is
+    With the score s = ∇ log p_θ and K(a, b) = w(a) w(b) (1 + ‖a − b‖² / l²)^(−1/2), the loss is
 
         n KSD² = Σ_ij [s_i·s_j K + s_i·∇_j K + s_j·∇_i K + ∇_i·∇_j K] / n.
 

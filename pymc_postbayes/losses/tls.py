@@ -16,7 +16,7 @@ class TLS(Loss):
         ℓ = (y − E g(X))² / (2 V) + ½ log V,   V = σ² + Var g(X).
 
     For a line, V = σ² + slope² Var X, so this is an orthogonal distance once each axis is in units
-    of its own error. The published objective is instead E (y − g(X))² / (1 + |∇g(X)|²), which
+    of its own error. The published objective is instead E (y − g(X))² / (1 + ‖∇g(X)‖²), which
     takes the two errors as equal, and so depends on the units.
 
     Examples
