@@ -115,10 +115,10 @@ def other_simulators(options):
         (
             "Gaussian location",
             {"theta": np.ones(4)},
-            options.sets // 2,
+            options.sets // 4,
             simulators.gaussian_location,
         ),
-        ("Toggle switch", TOGGLE, 2, lambda *x: simulators.toggle(simulators.toggle_data(*x))),
+        ("Toggle switch", TOGGLE, 1, lambda *x: simulators.toggle(simulators.toggle_data(*x))),
     ]:
         models = (build(np.random.default_rng(seed), 0.1) for seed in range(n_sets))
         fits, times = zip(*(timed(partial(bootstrap, 75, model=m)) for m in models), strict=True)

@@ -106,7 +106,10 @@ class Pilot:
             refuse_jumps(judge.term, self.theta)
         value, gradient = self.objective(is_rough=True).value_and_gradient(self.theta[None])
         if not (np.isfinite(value).all() and np.isfinite(gradient).all()):
-            names = ", ".join(f"'{judge.term.name}'" for judge in self.judges)
+            terms = dict.fromkeys(
+                [*(j.term for j in self.judges), *(t for t, _ in self.rest.losses)]
+            )
+            names = ", ".join(f"'{term.name}'" for term in terms)
             raise ValueError(
                 f"The model's log-density or its gradient is not finite where the pilot fit of "
                 f"{names} starts. Check it with model.debug(), and give initvals where it is."

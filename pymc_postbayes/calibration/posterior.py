@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,9 @@ from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.losses.base import Bound
+from pymc_postbayes.losses.density_power import DensityPower
 from pymc_postbayes.losses.log_loss import LogLoss
+from pymc_postbayes.losses.wsm import WSM
 from pymc_postbayes.simulation.replicates import SimulatedTerm
 
 _MAX_ROUNDS = 12
@@ -129,12 +131,25 @@ class Posterior:
         """The losses of the terms that have no density."""
         prior = Objective([], self.log_priors, self._earlier)
         return {
-            term: fit_simulator(term, prior, self.hierarchy)
+            term: fit_simulator(term, prior, self.hierarchy, partial(self._fit_by_density, term))
             if isinstance(term, SimulatedTerm)
             else term.observation.loss.fit(term, prior)
             for term in self.terms
             if self._densities[term] is None
         }
+
+    def _fit_by_density(self, term: DataTerm) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the pilot's θ and factor for a term that MMD simulates, such as a mixture."""
+        if term.observation.recipe.is_users:
+            return None
+        loss = WSM() if term.event_size > 1 else DensityPower()
+        try:
+            alone = [replace(term.observation, loss=loss, learning_rate=1.0)]
+            pilot = replace(self, observations=alone)._pilot
+        except ValueError:
+            return None
+        sizes, axes = np.linalg.eigh(pilot.covariance)
+        return pilot.theta, axes * np.sqrt(np.abs(sizes))
 
     @cached_property
     def _pilot(self) -> Pilot:

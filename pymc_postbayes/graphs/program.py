@@ -157,7 +157,7 @@ def _power(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return x ** (exponent.item() if np.ndim(exponent) == 0 else exponent)
 
 
-_MISSING_OR_SLOW: dict[type, Callable[..., Any]] = {
+_MISSING_OR_SLOW: dict[type, Any] = {
     ps.Add: _sum,
     ps.Mul: _product,
     ps.Pow: _power,

@@ -1,7 +1,7 @@
 """Quadrature over each row's true covariates, given the recorded ones."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -115,6 +115,7 @@ class Covariates:
 
     columns: Sequence[Noisy]
     exact: np.ndarray
+    counts: np.ndarray
     scores: np.ndarray
     chances: np.ndarray
 
@@ -133,7 +134,9 @@ class Covariates:
         """
         found = {each: nodes[None] for each, nodes in self._fixed.items()}
         if self.is_estimated:
-            found |= self._estimated(weights)
+            found |= {
+                each: x + self._shapes.get(each, 0) for each, x in self._estimated(weights).items()
+            }
         arrays: dict[Variable, np.ndarray] = {}
         shape = (max(map(len, found.values())), len(self.scores) + np.isfinite(self.law.alpha))
         for each, nodes in found.items():
@@ -193,10 +196,10 @@ class Covariates:
         noise = (weights * variances).sum(axis=1)
         return means, seen - noise[..., None] * np.eye(len(noise.T)), seen
 
-    def check_reliable(self, counts: np.ndarray) -> None:
+    def check_reliable(self) -> None:
         if not self.is_estimated:
             return
-        _, [true], [seen] = self.prior(counts[None])
+        _, [true], [seen] = self.prior(self.counts[None])
         shares, axes = np.linalg.eigh(true / np.sqrt(np.outer(*[np.diag(seen) + 1e-300] * 2)))
         if shares[0] < _LEAST_RELIABILITY:
             k = np.argmax(np.abs(axes[:, 0]))
@@ -207,8 +210,28 @@ class Covariates:
                 f"{seen[k, k]:.3g}. Check the error's scale, or pass a covariate_prior."
             )
 
+    @cached_property
+    def _shapes(self) -> dict[Noisy, np.ndarray]:
+        """What each error that is not Normal adds to the nodes that a Normal one would give."""
+        records, variances = self._parts[:2]
+        [means], [true], _ = self.prior(self.counts[None])
+        own = [
+            (each, z)
+            for each, z in zip(self.columns, self.scores.T, strict=True)
+            if each.is_estimated
+        ]
+        shapes = {}
+        for k, (each, scores) in enumerate(own):
+            if np.abs(np.diff(each.errors, 2, axis=0)).max() > 1e-6 * np.ptp(each.errors):
+                log_prior = -((each.recorded - each.errors - means[:, k]) ** 2) / (2 * true[k, k])
+                gain = true[k, k] / (true[k, k] + variances[:, k])
+                normal = means[:, k] + gain * (records - means)[:, k]
+                normal = normal + scores[:, None] * np.sqrt(gain * variances[:, k])
+                shapes[each] = replace(each, log_prior=log_prior).nodes(scores) - normal
+        return shapes
+
     def _estimated(self, weights: np.ndarray) -> dict[Noisy, np.ndarray]:
-        """Condition the Normal prior on each row's record."""
+        """Condition the Normal prior on each row's record, as if its error were Normal."""
         records, variances = self._parts[:2]
         means, true, seen = self.prior(weights)
         sds = np.sqrt(np.einsum("bkk->bk", seen))[..., None]

@@ -10,6 +10,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
+from pymc_postbayes.core.inputs import first
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters
@@ -86,9 +87,12 @@ class Measured(Loss):
         if not columns:
             raise ValueError(f"Every measurement error of '{term.name}' has a scale of zero.")
         exact = _exact_covariates(term, columns)
-        rules = (Covariates(columns, exact, *normal_rule(len(columns), k)) for k in range(N_LEVELS))
+        rules = (
+            Covariates(columns, exact, term.counts, *normal_rule(len(columns), k))
+            for k in range(N_LEVELS)
+        )
         covariates = next(rules)
-        covariates.check_reliable(term.counts)
+        covariates.check_reliable()
         rate = _MMD_RATE if self.default_rate == "auto" else 1.0
 
         def minimum(bound: Bound) -> tuple[np.ndarray, np.ndarray]:
@@ -100,6 +104,7 @@ class Measured(Loss):
             (self.reference.width, self.reference.keep) if self.reference else (None, None)
         )
         bound = self._build(term, covariates, self.start, width, keep)
+        _check_finite(bound, list(self.laws))
         theta, factor = minimum(bound)
         for _ in range(2 if self.reference else 0):
             width, tail = bound.at.predictive(theta)
@@ -108,7 +113,7 @@ class Measured(Loss):
             theta, factor = minimum(bound)
         for covariates in rules:
             finer = self._build(term, covariates, theta, width, keep)
-            if finer.work > _MAX_WORK:
+            if finer.work > _MAX_WORK or not np.isfinite(_values(finer)).all():
                 break
             moved, factor = minimum(finer)
             if (
@@ -176,6 +181,20 @@ def check_loss(observation: Observation, is_published: bool) -> None:
         raise ValueError(
             f"With measurement error, {loss} needs Normal data and a Gaussian kernel, and '{name}' "
             f"is {family}. pb.LogLoss() takes any distribution, though it is not robust."
+        )
+
+
+def _values(bound: Bound) -> np.ndarray:
+    return bound.rows().values(bound.term.at(bound.start))[0]
+
+
+def _check_finite(bound: Bound, noisy: list[Variable]) -> None:
+    if np.isnan(values := _values(bound)).any():
+        raise ValueError(
+            f"The error of {[data.name for data in noisy]} allows true values at which the model "
+            f"of '{bound.term.name}' is undefined, first in row {first(np.isnan(values))}, as for "
+            "the log of a negative number. Put the error on the transformed covariate, or give an "
+            "error or a covariate_prior that stays in range."
         )
 
 

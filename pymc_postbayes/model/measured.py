@@ -47,8 +47,8 @@ def with_errors(
     found = []
     for each, used, resolved in zip(observations, own, naive.resolved, strict=True):
         reference = resolved.judge.reference if resolved.judge else None
-        loss = Measured(each.loss, used, start, reference)
-        found.append(replace(each, loss=loss, learning_rate=None) if used else each)
+        measured = Measured(each.loss, used, start, reference)
+        found.append(replace(each, loss=measured, learning_rate=None) if used else each)
     return found
 
 

@@ -157,13 +157,13 @@ class RowWise:
         centre = np.median(sets, axis=1)
         errors, spread = term.points - centre, sets - centre[:, None]
         sds, reaches = np.quantile(np.abs(spread), [0.58, 0.98], axis=1) / [[[0.8]], [[2.3]]]
-        # A row that is mostly one value, as a censored one is, borrows the others' scale.
-        typical = np.array([np.median(x[x > 0]) if x.any() else 0 for x in sds])[:, None]
-        sds = np.where(sds > 0.2 * reaches, sds, np.maximum(sds, typical))
+        # A row that often takes one value, as a censored one does, borrows the others' scale.
+        typical = [np.quantile(x[x > 0], 0.75) if x.any() else 0 for x in reaches]
+        has_atom = np.any(np.diff(np.sort(sets, axis=1), axis=1) == 0, axis=1)
+        is_whole = np.all(sets == np.round(sets))
+        sds = np.where(has_atom, np.maximum(reaches, 1 if is_whole else np.c_[typical]), sds)
         if not spread.any():
-            sds += 1.48 * np.median(np.abs(errors[:, kept]), axis=1, keepdims=True)
-        elif np.all(sets == np.round(sets)):
-            sds = np.maximum(sds, 1)
+            sds = 0 * sds + 1.48 * np.median(np.abs(errors[:, kept]), axis=1, keepdims=True)
         if not sds.all():
             raise ValueError(
                 f"Most rows of '{term.name}' are fitted exactly, so their bandwidth is 0. Add the "
@@ -182,7 +182,7 @@ class RowWise:
     @property
     def spread(self) -> float:
         """Among many rows, each moves so little in a posterior sd that noise would hide it."""
-        return max(_SPREAD, 0.15 * np.sqrt(self.term.counts.sum() / len(self.term.index)))
+        return max(_SPREAD, 0.25 * np.sqrt(self.term.counts.sum() / len(self.term.index)))
 
     def work(self, n_nodes: int) -> int:
         return n_nodes**2 * self.term.points.size

@@ -114,6 +114,11 @@ class Runners:
     damping: np.ndarray
     stalls: np.ndarray
 
+    @property
+    def leader(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first one's θ, and roughly a root of its covariance."""
+        return self.theta[0], self.axes[0] / _STEP
+
     def best(self, count: int) -> "Runners":
         """Keep the lowest, less those that have failed, or come to where a lower one is."""
         kept: list[int] = []

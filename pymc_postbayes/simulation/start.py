@@ -10,6 +10,8 @@ from scipy import special, stats
 
 from pymc_postbayes.core.kernels import Kernel
 from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import positions
+from pymc_postbayes.simulation.comparisons import RowWise
 from pymc_postbayes.simulation.features import Features, robust_scales, subsample
 from pymc_postbayes.simulation.nodes import Nodes
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm, Summary
@@ -41,9 +43,12 @@ class Start:
 
     @cached_property
     def sds(self) -> np.ndarray:
-        initial = self.term.parameters.initial
-        sds = self.prior.sds(initial)
-        return np.where(np.isfinite(sds), sds, 3 + 3 * np.abs(initial))
+        """The prior's sds. A flat one gets the size of the data, unless it is on a log scale."""
+        parameters = self.term.parameters
+        sds, flat = self.prior.sds(parameters.initial), 3 + 3 * np.abs(parameters.initial)
+        plain = positions([block for block in parameters.blocks if block.transform is None])
+        flat[plain] += 2 * np.quantile(np.abs(self.term.points), 0.75)
+        return np.where(np.isfinite(sds), sds, flat)
 
     @cached_property
     def _usual_prior(self) -> float:
@@ -102,7 +107,7 @@ class Start:
         scale = robust_scales(term.points, term.counts, term.name)[:, None]
 
         def errors(sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            centre = np.median(sets[..., :_CENTRING_SETS, kept], axis=-2)
+            centre = sets[..., :_CENTRING_SETS, kept].mean(axis=-2)
             return data - centre, sets[..., -1, kept] - centre
 
         n_sets = _CENTRING_SETS + 1 if is_noisy else 1
@@ -134,9 +139,19 @@ class Start:
             if np.all((wanted := left_over(runners)) > scale / 1.5):
                 break
             scale = np.maximum(wanted, scale / 30)
-            runners = problem().race(runners.theta, runners.axes, 2)
+            closer = problem().race(runners.theta, runners.axes, 2)
+            # At a small scale it pays to fit only the commonest value, such as a zero.
+            if is_noisy and self._mmd(closer, 3 * scale) > self._mmd(runners, 3 * scale) + 0.02:
+                return runners
+            runners = closer
         self._warn_of_rival(problem(), runners)
         return runners
+
+    def _mmd(self, runners: Runners, unit: np.ndarray) -> float:
+        term, every = self.term, np.ones(self.term.n_rows)
+        rows = RowWise(term, Kernel("gaussian", (1.0, 5.0)), unit * every, every, every)
+        losses = self.replicates.summarise(rows.summary, runners.theta[:1], 0, 8)[0]
+        return float(np.average(losses, weights=term.counts))
 
     def _problem(self, summary: Summary, limit: float) -> LeastSquares:
         def residuals(theta: np.ndarray) -> np.ndarray:

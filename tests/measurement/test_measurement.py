@@ -123,3 +123,18 @@ def test_a_covariate_that_the_model_standardises_is_refused(rng):
         bootstrap(measurement_error={"x": pb.Berkson(UNIT_ERROR)})
     with pytest.raises(TypeError, match=r"made with .dist\(\)"):
         pb.Berkson(0.5)
+
+
+def test_a_skewed_classical_error_keeps_its_shape(rng):
+    true = rng.normal(size=1000)
+    model = line(true + rng.exponential(0.6, 1000), 1 + 2 * true + 0.5 * rng.normal(size=1000))
+    error = {"x": pb.Classical(pm.Exponential.dist(scale=0.6))}
+    fit = bootstrap(5, model=model, loss=pb.MMD(), measurement_error=error)
+    assert_recovers(fit, 0.1, a=1, slope=2, sigma=0.5)
+
+
+def test_an_error_that_leaves_the_models_range_is_named(rng):
+    with pm.Model(), pytest.raises(ValueError, match="model of 'y' is undefined"):
+        x = pm.Data("x", rng.uniform(0.1, 3, 50))
+        pm.Normal("y", pm.Normal("slope") * pt.log(x), observed=rng.normal(size=50))
+        bootstrap(loss=pb.MMD(), measurement_error={"x": pb.Berkson(UNIT_ERROR)})

@@ -218,3 +218,34 @@ def test_a_free_sign_is_reported(rng):
             "y", lambda rng, a, size: rng.normal(a**2, 1, size), pm.Normal("a", 0, 3), observed=y
         )
         fit_mmd(5)
+
+
+@pytest.mark.parametrize("kind", ["binary", "rare", "tobit", "inflated", "inflated box"])
+def test_rows_that_mostly_take_one_value(rng, kind):
+    x = rng.normal(size=200)
+
+    def simulate(rng, a, b, size=None):
+        if kind == "binary":
+            return rng.binomial(1, 1 / (1 + np.exp(-a - b * x)))
+        if kind == "tobit":
+            return np.maximum(rng.normal(a + b * x), 0)
+        if kind == "rare":
+            return rng.poisson(np.exp(a + b * x))
+        return rng.poisson(np.exp(2.5 + a + b * x / 2)) * (rng.random(200) < 0.4)
+
+    y = simulate(rng, -0.5, 1.0)
+    with pm.Model():
+        a, b = pm.Normal("a", 0, 3), pm.Normal("b", 0, 3)
+        if kind == "inflated":
+            pm.ZeroInflatedPoisson("y", 0.4, pt.exp(2.5 + a + b * x / 2), observed=y)
+        else:
+            pm.Simulator("y", simulate, a, b, observed=y)
+        assert_recovers(fit_mmd(25), 0.3, a=-0.5, b=1)
+
+
+def test_flat_priors_far_from_the_data(rng):
+    with pm.Model():
+        pm.Simulator(
+            "y", normal, pm.Flat("m"), pm.HalfFlat("s"), observed=rng.normal(5e4, 300, 200)
+        )
+        assert_recovers(fit_mmd(25), 30, m=5e4, s=300)

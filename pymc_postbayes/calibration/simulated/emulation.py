@@ -15,7 +15,7 @@ _TARGET_ERROR, _NOTABLE_ERROR = 0.2, 0.4
 _MISFIT = 3  # sds of the data, beyond which a rough emulator's region is too curved for it
 _STRIDE = 2  # sds of a design, within which a rough emulator is trusted
 _MAX_PARAMETERS = 20
-_MAX_MOVES, _MAX_POOLED_PASSES, _MAX_SETS = 6, 6, 40000
+_MAX_MOVES, _MAX_ROUGH_PASSES, _MAX_POOLED_PASSES, _MAX_SETS = 6, 8, 6, 40000
 
 
 def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
@@ -32,6 +32,8 @@ def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
     if isinstance(estimate.comparison, Pooled):
         most = min(most, _MAX_POOLED_PASSES) if is_in_view else 2
     runs.simulate(2)
+    while runs.is_noisy and 2 * len(runs.passes) <= most:
+        runs.simulate(len(runs.passes))
     while True:
         bound = estimate.settle(runs.bound)
         error = estimate.gap(runs.bound(slice(0, None, 2)), runs.bound(slice(1, None, 2))) / 2
@@ -69,6 +71,14 @@ def _approach(estimate: Estimate, prior_sds: np.ndarray) -> bool:
         before, root = estimate.theta, np.linalg.qr(estimate.factor[index].T, mode="r").T
         rough = _Runs(estimate, 3 * n_terms(size, 2) + 20, move + 1)
         rough.simulate(1 if is_pooled else 2)
+        while rough.is_noisy and len(rough.passes) < _MAX_ROUGH_PASSES:
+            rough.simulate(len(rough.passes))
+        if rough.is_noisy and move < _MAX_MOVES:  # the loss hardly changes across so small a region
+            estimate.factor = 2 * estimate.factor
+            continue
+        if (lowest := rough.lowest_if_coarse()) is not None and move < _MAX_MOVES:
+            estimate.theta, estimate.factor = lowest, estimate.factor / 2.5
+            continue
         estimate.settle(partial(rough.bound, reach=_STRIDE))
 
         axes, widths, _ = np.linalg.svd(np.linalg.solve(root, estimate.factor[index]), False)
@@ -119,6 +129,31 @@ class _Runs:
         if not isinstance(comparison, Pooled):
             return 0.0
         return comparison.misfit(self._polynomial.error, len(self.passes))
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether noise hides the shape of the rows' summed loss."""
+        if isinstance(self.estimate.comparison, Pooled):
+            return False
+        totals, noise = self._totals()
+        return bool(noise > 0.15 * totals.var())
+
+    def lowest_if_coarse(self) -> np.ndarray | None:
+        """If no polynomial follows the rows' loss so far, return about where it is least."""
+        if isinstance(self.estimate.comparison, Pooled):
+            return None
+        (totals, noise), points = self._totals(), self.points[self._is_valid]
+        if (
+            Polynomial.fit(self._places(points), totals[:, None]).error
+            < 4 * noise + totals.var() / 10
+        ):
+            return None
+        return points[np.argsort(totals)[:3]].mean(axis=0)
+
+    def _totals(self) -> tuple[np.ndarray, float]:
+        """Return the summed loss at each point, and the variance of its noise."""
+        totals = np.array(self.passes)[:, self._is_valid] @ self.estimate.term.counts
+        return totals.mean(axis=0), np.var(totals[::2].mean(axis=0) - totals[1::2].mean(axis=0)) / 4
 
     def is_at_edge(self, theta: np.ndarray) -> bool:
         polynomial = self._polynomial

@@ -1,7 +1,9 @@
 """From a simulator to its loss: search, and then fixed noise or an emulator."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,10 @@ _CHEAP_WORK, _MAX_WORK = 2e5, 2e7  # kernel values in one evaluation
 _FEW_PARAMETERS = 10
 
 
-def fit_simulator(term: SimulatedTerm, prior: Objective, hierarchy: Hierarchy) -> Bound:
+def fit_simulator(
+    term: SimulatedTerm, prior: Objective, hierarchy: Hierarchy, by_density: Callable[[], Any]
+) -> Bound:
+    """Build the loss. `by_density` gives a robust θ and its factor, if the term has a density."""
     term.parameters.require_continuous("the search for a simulator's fit")
     if hierarchy.scales:
         raise ValueError(
@@ -33,16 +38,16 @@ def fit_simulator(term: SimulatedTerm, prior: Objective, hierarchy: Hierarchy) -
     is_alike, is_noisy = replicates.examine(start.candidates()[::-1])
     nodes = Nodes.of(term, is_alike)
     if is_alike:
-        runners = replace(start, nodes=nodes).for_like_rows(*kernel_for(term, is_alike))
+        found = replace(start, nodes=nodes).for_like_rows(*kernel_for(term, is_alike)).leader
     else:
-        runners = start.for_unlike_rows(is_noisy)
-    theta = runners.theta[0]
+        found = by_density() or start.for_unlike_rows(is_noisy).leader
+    theta, factor = found
     if not is_noisy:
         replicates.check_trend(theta)
     replicates.check_independent(theta)
 
     comparison = compare(replicates, theta, is_alike)
-    estimate = Estimate(replicates, prior, comparison, theta, runners.axes[0] / 2)
+    estimate = Estimate(replicates, prior, comparison, theta, factor)
     bound = (nodes and _on_nodes(estimate, nodes)) or emulate(estimate, start.sds)
 
     comparison, theta, columns = estimate.comparison, estimate.theta, dict(bound.columns)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
@@ -14,6 +15,7 @@ from pymc_postbayes.inference.bootstrap.problem import Problem
 
 _STARTS, _MAX_RIVALS = 24, 8
 _POLISHES, _MAX_DEAD_ENDS = 5, 3
+_SCANS, _SCAN_POINTS = 6, 150
 _TRIALS = 48  # weight vectors under which two minima are compared
 _PATH = np.array([0.1, 0.3, 0.6, 1.0])
 
@@ -59,7 +61,7 @@ class Search:
             families = self._contenders([*modes, *found], first)
             is_fruitful = any(mode in found for family in families for mode in family)
             fruitless = 0 if is_fruitful else fruitless + 1
-            has_twins = any(len(family) > 1 for family in families)
+            has_twins = len(families) == 1 < len(families[0])
             if fruitless > breadth // 4 or (has_twins and breadth == 1):
                 break
         return families
@@ -70,8 +72,14 @@ class Search:
         inside = replace(objective, log_priors=self.densities, prior_weight=1.0)
         if self._is_linear and self._rises_steadily(origin, rng):
             return []
-        centre = Mode.near(inside, origin.theta, _POLISHES)
-        starts = self._starts(centre.theta, centre.factor, rng)
+        # A first descent may have run to the end of a range.
+        both = np.array([origin.theta, self.parameters.probe])
+        centre = Mode.near(
+            inside, both[np.argmin(np.nan_to_num(inside.value(both), nan=np.inf))], _POLISHES
+        )
+        starts = np.vstack(
+            [self._starts(centre.theta, centre.factor, rng), *self._dips(centre, rng)]
+        )
         options = {"tolerance": 1e-2 * self.variance, "max_evaluations": 100 + 10 * len(starts[0])}
         batches = np.array_split(starts, -(-len(starts) // self.batch_size))
         ends = np.vstack(
@@ -143,6 +151,20 @@ class Search:
                         start[block.index] = block.take(start)[order].ravel()
         return starts
 
+    def _dips(self, origin: Mode, rng: np.random.Generator) -> list[np.ndarray]:
+        """Scan single entries across their priors, for narrow basins such as a frequency's."""
+        found = []
+        for k in rng.permutation(np.flatnonzero(np.isfinite(self._prior_sds)))[:_SCANS]:
+            points = np.tile(origin.theta, (_SCAN_POINTS, 1))
+            levels = (np.arange(_SCAN_POINTS) + rng.uniform(0.1, 0.9)) / _SCAN_POINTS
+            points[:, k] = self.parameters.initial[k] + 1.2 * self._prior_sds[k] * special.ndtri(
+                levels
+            )
+            values = self._values(points)
+            dips = 1 + np.flatnonzero((values[1:-1] < values[:-2]) & (values[1:-1] < values[2:]))
+            found += list(points[dips[np.argsort(values[dips])[:2]]]) if len(dips) > 1 else []
+        return found
+
     def _rises_steadily(self, origin: Mode, rng: np.random.Generator) -> bool:
         """Say whether the loss has no dip on the way to any start, which spares the descents."""
         steps = self._starts(origin.theta, origin.factor, rng) - origin.theta
@@ -211,7 +233,7 @@ class Search:
         modes = [mode for mode in modes if spikes[mode] <= spikes[modes[0]]]
         families: list[list[Mode]] = []
         for mode in filter(lambda mode: is_comparable(mode, modes[0]), modes):
-            twins = [family for family in families if noise(mode, family[0]) < self.variance]
+            twins = [family for family in families if noise(mode, family[0]) < 0.5 * self.variance]
             if twins:
                 twins[0].append(mode)
             else:

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.parameters import Block, ThetaFunction
 from pymc_postbayes.core.predictor import dense
+from pymc_postbayes.inference.bootstrap.leverage import unseen_variance
 from pymc_postbayes.inference.bootstrap.problem import Problem
 
 _REACH = 5  # posterior sds, beyond which the tilt of a prior that is not Gaussian levels off
@@ -96,6 +97,7 @@ class Tilt:
 
     For a Gaussian prior this moves its mean to a draw from it, which gives a linear model's draws
     the posterior's spread exactly. A fixed penalty leaves no spread where only the prior informs.
+    ξ also carries the variance that reweighting the rows cannot show.
     """
 
     root: np.ndarray
@@ -103,28 +105,29 @@ class Tilt:
     centre: np.ndarray
 
     @classmethod
-    def none(cls, centre: np.ndarray) -> "Tilt":
-        return cls(np.zeros((len(centre), 0)), np.full(len(centre), np.inf), centre)
-
-    @classmethod
-    def of(cls, problem: Problem, moments: Moments, centre: np.ndarray) -> "Tilt":
-        priors = {f: w for f, w in problem.objective.weighted_priors if f not in problem.guards}
+    def of(cls, problem: Problem, moments: Moments, centre: np.ndarray, has_prior: bool) -> "Tilt":
+        priors = {
+            f: w
+            for f, w in problem.objective.weighted_priors
+            if has_prior and f not in problem.guards
+        }
         squared = {f: weight**2 for f, weight in priors.items()}
         penalty = replace(
             problem.objective, losses=(), log_priors=list(priors), prior_weight=squared
         )
         factor = inverse_root(moments.whole)
-        sizes, axes = np.linalg.eigh(factor.T @ np.nan_to_num(penalty.hessian(centre)) @ factor)
+        unseen = unseen_variance(problem, moments.curvature, moments.variance, centre, factor)
+        variance = np.nan_to_num(penalty.hessian(centre)) + unseen
+        sizes, axes = np.linalg.eigh(factor.T @ variance @ factor)
         root = np.linalg.solve(factor.T, axes * np.sqrt(np.maximum(sizes, 0)))
         inverse = factor @ factor.T
-        sds = np.sqrt(np.diag(inverse @ (moments.variance + root @ root.T) @ inverse))
-        # A heavy-tailed prior could not hold a linear term back.
-        reach = np.full(len(centre), np.inf)
+        sds = np.sqrt(np.abs(np.diag(inverse @ (moments.variance + root @ root.T) @ inverse)))
+        # A heavy-tailed prior, or a few counts, could not hold a linear term back.
+        is_bounded = np.diag(inverse @ unseen @ inverse) > 0.01 * sds**2
         for prior in priors:
             near, far = (prior.hessian(centre + k * sds, np.ones(())) for k in (0, _REACH))
-            if not np.allclose(near, far, 1e-6, 0):
-                reach[prior.index] = _REACH * sds[prior.index] + 1e-300
-        return cls(root, reach, centre)
+            is_bounded[prior.index] |= not np.allclose(near, far, 1e-6, 0)
+        return cls(root, np.where(is_bounded, _REACH * sds + 1e-300, np.inf), centre)
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         return rng.normal(size=(size, self.root.shape[1])) @ self.root.T

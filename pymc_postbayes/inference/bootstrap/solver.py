@@ -14,6 +14,7 @@ from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.core.whole import WholeTerm
 from pymc_postbayes.inference.bootstrap import checks
 from pymc_postbayes.inference.bootstrap.backend import CompiledEngine
+from pymc_postbayes.inference.bootstrap.leverage import steady_deciders
 from pymc_postbayes.inference.bootstrap.modes import Mode, Search
 from pymc_postbayes.inference.bootstrap.penalty import Moments, Tilt, calibrated_weights
 from pymc_postbayes.inference.bootstrap.problem import Problem
@@ -94,19 +95,17 @@ class Solver:
         problem = _weighed(problem, dict.fromkeys(problem.objective.log_priors, weight))
         mode = Mode.near(problem.mean, start)
         checks.check_finite(mode)
-        moments, tilt = Moments.at(problem, mode.theta), Tilt.none(mode.theta)
-        # Where the loss has large units, a weight of 1 drowns the prior or the data.
-        for _ in range(5 if is_calibrated else 0):
-            problem = _weighed(problem, calibrated_weights(problem, moments, blocks))
-            moments = moments.reweighed(problem, mode.theta)
-            slope = problem.mean.value_and_gradient(mode.theta[None])[1][0] @ mode.factor
-            if slope @ slope < 0.01 * _mean_variance(moments, tilt, mode):
-                break
-            mode = Mode.near(problem.mean, mode.theta)
-            moments = Moments.at(problem, mode.theta)
+        moments = Moments.at(problem, mode.theta)
         if is_calibrated:
+            own = _unpulled(problem, mode, moments)
+            problem = _weighed(problem, calibrated_weights(problem, own, blocks))
+            if own is not moments:
+                mode = Mode.near(problem.mean, mode.theta)
+                moments = Moments.at(problem, mode.theta)
+            moments = moments.reweighed(problem, mode.theta)
             mode = replace(mode, value=problem.mean.value(mode.theta[None])[0])
-            tilt = Tilt.of(problem, moments, mode.theta)
+        problem = steady_deciders(problem, mode.theta, mode.factor)
+        tilt = Tilt.of(problem, moments, mode.theta, is_calibrated)
         variance = _mean_variance(moments, tilt, mode)
         return cls(
             problem, [[mode]], tilt, moments.curvature, variance, settings.tolerance, chunk_size
@@ -225,6 +224,20 @@ def _weighed(problem: Problem, weights: Mapping[ThetaFunction, float]) -> Proble
     weights = {f: w for f, w in weights.items() if w} | dict.fromkeys(problem.guards, 1.0)
     objective = replace(problem.objective, log_priors=list(weights), prior_weight=weights)
     return replace(problem, objective=objective)
+
+
+def _unpulled(problem: Problem, mode: Mode, moments: Moments) -> Moments:
+    """Return the moments where the priors hardly pull, since a pull distorts the residuals."""
+    priors = [f for f in problem.objective.log_priors if f not in problem.guards]
+    for weight in (1e-2, 1e-4, 1e-7):
+        pull = replace(problem.objective, losses=()).value_and_gradient(mode.theta[None])[1][0]
+        spread = np.trace(mode.factor.T @ moments.variance @ mode.factor) / len(mode.theta)
+        if not np.sum((pull @ mode.factor) ** 2) > 0.01 * min(spread, 1 / (spread + 1e-300)):
+            break
+        problem = _weighed(problem, dict.fromkeys(priors, weight))
+        mode = Mode.near(problem.mean, mode.theta, 8)
+        moments = Moments.at(problem, mode.theta)
+    return moments
 
 
 def _mean_variance(moments: Moments, tilt: Tilt, mode: Mode) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -23,6 +24,8 @@ class Units:
     members: Mapping[DataTerm, np.ndarray | None]
     sizes: np.ndarray
     alpha: float
+    steady: Any = ()
+    """The units whose weights do not vary."""
 
     @property
     def total(self) -> float:
@@ -58,6 +61,8 @@ class Units:
         )
         share = rng.beta(self.alpha, self.total, (size, 1)) if self.alpha else 0.0
         data *= (self.total + self.alpha) * (1 - share) / data.sum(axis=1, keepdims=True)
+        if len(self.steady):
+            data[:, self.steady] = self.sizes[self.steady]
         if not self.alpha:
             return data, None
 

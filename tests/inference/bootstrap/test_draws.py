@@ -201,3 +201,35 @@ def test_separated_binary_data_need_a_prior(rng, is_complete):
         assert bootstrap(10).sample_stats["converged"].all()
         with pytest.raises(ValueError, match="no minimum at a finite value of 'beta'"):
             bootstrap(10, prior_weight=0)
+
+
+def test_rows_that_decide_their_own_fit_get_the_models_spread(rng):
+    with pm.Model():
+        pm.Binomial("y", 100, pm.Beta("p", 1, 1, shape=2), observed=[30, 45])
+        p = draws(bootstrap(250), "p")
+    np.testing.assert_allclose(p.std(0), np.sqrt([0.21 / 100, 0.2475 / 100]), rtol=0.08)
+
+    level = np.repeat([0, 1, 2], [100, 100, 1])
+    with pm.Model():
+        pm.Normal("y", pm.Flat("m", shape=3)[level], 5, observed=rng.normal(0, 2, 201))
+        assert draws(bootstrap(250), "m")[:, 2].std() == pytest.approx(2, rel=0.15)
+
+    with pm.Model():
+        pm.Bernoulli("y", pm.Beta("p", 2, 2), observed=np.zeros(30))
+        assert 0.02 < draws(bootstrap(250), "p").std() < 0.1  # 0.04 in the Beta posterior
+
+
+def test_the_only_treated_cluster_has_a_clusters_spread(rng):
+    cluster = np.arange(400) // 10
+    X = np.column_stack([np.ones(400), cluster == 0])
+    y = rng.normal(size=40)[cluster] + rng.normal(size=400)
+    effect = draws(bootstrap(250, model=regression(X, y), groups=cluster), "beta")[:, 1]
+    assert 0.6 < effect.std() < 1.3  # √1.1 in truth, and 0.17 from reweighting alone
+
+
+def test_a_prior_that_the_data_contradict_keeps_its_weight(rng):
+    with pm.Model():
+        y = rng.normal(1000, 50, 100)
+        pm.Normal("y", pm.Normal("m", 0, 10), pm.HalfNormal("s", 10), observed=y)
+        weights = bootstrap(5).posterior.attrs["prior_weight"]
+    np.testing.assert_allclose(weights, 1, atol=0.4)

@@ -48,3 +48,13 @@ def test_a_rival_to_the_pilots_bulk_is_reported(rng):
         y = rng.normal(np.repeat([-10, 10], [53, 47]))
         pm.Normal("y", pm.Normal("mu", 0, 50), 1, observed=y)
         bootstrap(10, loss=pb.MMD())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_narrow_basin_of_a_frequency_is_found(seed):
+    rng = np.random.default_rng(seed)
+    t = rng.uniform(0, 20, 80)
+    with pm.Model():
+        wave = pm.HalfNormal("height", 2) * pt.sin(pm.Uniform("frequency", 0, 10) * t)
+        pm.Normal("y", wave, pm.HalfNormal("s"), observed=np.sin(3.3 * t) + rng.normal(0, 0.5, 80))
+        np.testing.assert_allclose(draws(bootstrap(5), "frequency"), 3.3, atol=0.05)
