@@ -10,7 +10,8 @@ from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.minimise import minimise
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.profile import At, Profile, Reference, default_power
-from pymc_postbayes.core.rows import Rows, add_gram, weighted
+from pymc_postbayes.core.rows import Rows
+from pymc_postbayes.core.sums import add_gram, weighted
 from pymc_postbayes.graphs.calculus import derivative
 from pymc_postbayes.losses.base import Bound
 from pymc_postbayes.losses.wsm import score_matching, unit_free

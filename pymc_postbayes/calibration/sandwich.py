@@ -19,7 +19,8 @@ from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
-from pymc_postbayes.core.rows import Column, Rows, weighted
+from pymc_postbayes.core.rows import Column, Rows
+from pymc_postbayes.core.sums import weighted
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.walk import operation, rebuild
 from pymc_postbayes.losses.base import Bound

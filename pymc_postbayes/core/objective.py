@@ -11,7 +11,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from pymc_postbayes.core.minimise import Solution, inverse_root, minimise
 from pymc_postbayes.core.parameters import Block, ThetaFunction
 from pymc_postbayes.core.predictor import Predictor
-from pymc_postbayes.core.rows import Rows, add_gram, weighted_sum
+from pymc_postbayes.core.rows import Rows
+from pymc_postbayes.core.sums import add_gram, weighted_sum
 from pymc_postbayes.core.term import DataTerm
 
 type Weights = Mapping[DataTerm, np.ndarray]

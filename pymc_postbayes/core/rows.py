@@ -1,6 +1,6 @@
 """A function with one value for each row of data, evaluated at given predictors."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from copy import copy
 from itertools import compress, zip_longest
 from typing import Any, Self
@@ -13,7 +13,8 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from scipy import sparse
 
 from pymc_postbayes.core.parameters import Block, Parameters
-from pymc_postbayes.core.predictor import Matrix, Predictor, dense, gram
+from pymc_postbayes.core.predictor import Matrix, Predictor, dense
+from pymc_postbayes.core.sums import add_gram, weighted, weighted_sum
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
@@ -336,41 +337,6 @@ class PairedRows(Rows):
     ) -> list[tuple[np.ndarray, Matrix]]:
         # A row is the second of its pairs as well.
         return super().summed_gradients(theta, at, 2 * summing)
-
-
-def add_gram(
-    hessian: np.ndarray,
-    theta: np.ndarray,
-    predictors: Sequence[Predictor],
-    entries: Sequence[Sequence[np.ndarray]] | np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """Add Σ_i weights_i A_iᵀ M_i A_i, where A_i is row i's Jacobian and M_i its `entries`."""
-    for i, left in enumerate(predictors):
-        for j, right in enumerate(predictors[i:], start=i):
-            scale = weighted(np.ravel(entries[i][j]), weights)
-            block = gram(left.jacobian(theta), scale, right.jacobian(theta))
-            hessian[np.ix_(left.index, right.index)] += block
-            if i != j:
-                hessian[np.ix_(right.index, left.index)] += block.T
-
-
-def weighted(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Multiply, so that a row of weight zero gives zero even where its value has overflowed."""
-    with np.errstate(all="ignore"):
-        product = values * weights
-        flat = np.ravel(product, "K")  # a dot product is the quickest way to see every entry
-        return product if np.isfinite(flat @ flat) else np.where(weights == 0, 0, product)
-
-
-def weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Sum `weighted` values over the last axis."""
-    with np.errstate(all="ignore"):
-        if np.shape(values)[-1:] == weights.shape[-1:]:
-            total = np.vecdot(values, weights)
-            if np.isfinite(total).all():
-                return total
-        return weighted(values, weights).sum(axis=-1)
 
 
 def _over_nodes(values: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
-from pymc_postbayes.core.rows import weighted
+from pymc_postbayes.core.sums import weighted
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.diagnostics.fitted import Fitted, objective_values
 from pymc_postbayes.diagnostics.psis import log_sum, smooth

@@ -13,7 +13,7 @@ from pymc_postbayes.gp.training import Objective, Problem, State, centred, climb
 from pymc_postbayes.gp.weighting import Weighting, widening
 
 _PILOT_ROWS = 600  # a sparse fit starts from a dense one on this many rows, or two for each point
-TRAINING_ROWS = 20_000  # more would no longer move the hyperparameters
+TRAINING_ROWS = 20_000  # more would not move the hyperparameters
 _STATES_ALIVE = 2
 
 

@@ -37,7 +37,7 @@ def nearest(points: np.ndarray, size: int, among: np.ndarray | None = None) -> n
 def lone_outliers(points: np.ndarray, problem: Problem) -> np.ndarray:
     """Mark rows far from their neighbours' median, for both the local and the usual spread."""
     lone = np.zeros(len(points), bool)
-    for _ in range(3):  # outliers that are gone no longer shield their neighbours
+    for _ in range(3):  # an outlier can shield its neighbours until it is gone
         around = problem.y[nearest(points, _NEIGHBOURS, ~lone)]
         medians = np.median(around, axis=1)
         spreads = robust_sd(around - medians[:, None], axis=1)

@@ -17,7 +17,7 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
-from pymc_postbayes.core.rows import weighted_sum
+from pymc_postbayes.core.sums import weighted_sum
 from pymc_postbayes.inference.grid import Grid, fit_grid
 from pymc_postbayes.inference.truncated import draw_truncated
 

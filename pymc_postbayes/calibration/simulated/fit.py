@@ -62,7 +62,7 @@ def fit_simulator(
 
 
 def _on_nodes(estimate: Estimate, nodes: Nodes) -> SimulatedBound | None:
-    """Double the nodes until that no longer moves the fit, or give up if they grow costly."""
+    """Double the nodes until that leaves the fit in place, or give up if they grow costly."""
     term = estimate.term
 
     def build(size: int) -> SimulatedBound:
