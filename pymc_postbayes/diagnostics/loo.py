@@ -30,7 +30,7 @@ def loo(
 ) -> ELPDDataLOO:
     """Estimate the log score Σ_i log p(y_i | the other rows), for any kind of fit.
 
-    Row i is removed by weighting each draw by exp(+`learning_rate` × loss_i), with Pareto
+    Row i is removed by weighting each draw by exp(+learning_rate × loss_i), with Pareto
     smoothing, and is then scored by its true log-density. ``az.loo`` weights by the likelihood,
     which a robust fit did not use. For a bootstrap, the weights shift the draws by as much as
     leaving the row out shifts the loss's minimum.

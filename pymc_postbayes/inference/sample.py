@@ -36,7 +36,7 @@ def sample(
     model: pm.Model | None = None,
     **kwargs: Any,
 ) -> xr.DataTree:
-    """Draw from the posterior prior × exp(−`learning_rate` × Σ_i loss_i).
+    """Draw from the posterior prior × exp(−learning_rate × Σ_i loss_i).
 
     The draws are exact and independent when the posterior is Gaussian given at most two scalars,
     as in linear regression and the random-intercept model. Otherwise they come from ``pm.sample``.

@@ -31,7 +31,7 @@ def Potential(
 ) -> Variable:
     """Add a loss to the model, in place of an observed variable.
 
-    The posterior becomes prior × exp(−`learning_rate` × Σ_i loss_i). Any pilot fit and calibration
+    The posterior becomes prior × exp(−learning_rate × Σ_i loss_i). Any pilot fit and calibration
     run now, on the model as it stands.
 
     Parameters

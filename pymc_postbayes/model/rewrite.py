@@ -31,7 +31,7 @@ def generalise(
     """Return a new model in which losses replace the likelihoods of `model`.
 
     Each observed variable ``y`` that is given a loss becomes a Potential ``y_loss``, equal to
-    −`learning_rate` × loss for each row. Any PyMC sampler takes the result. Losses that the model
+    −learning_rate × loss for each row. Any PyMC sampler takes the result. Losses that the model
     already declares are calibrated again, on its present data.
 
     Parameters
