@@ -59,7 +59,7 @@ def sigmoid_calls():
 def wasserstein_abc(y):
     """Compare sorted values by absolute differences, at a tolerance of about the noise's."""
     model = g_and_k(y, True, sum_stat="sort", distance="laplace", epsilon=0.01 * len(y))
-    return pm.sample_smc(model=model, chains=2, cores=2, random_seed=1, progressbar=False)
+    return pm.sample_smc(100, model=model, chains=2, cores=2, random_seed=1, progressbar=False)
 
 
 def speed(options):
