@@ -151,3 +151,21 @@ def test_a_fit_of_format_1_opens():
 def test_bad_input_is_named(t, y, options, message):
     with pytest.raises(ValueError, match=message):
         gp.fit_series(t, y, **options)
+
+
+@pytest.mark.parametrize("width, height", [(3, 100), (5, -20), (8, 12)])
+def test_a_smooth_peak_on_a_flat_series_is_kept_and_its_outliers_are_not(rng, width, height):
+    t = np.arange(400.0)
+    f = height * np.exp(-(((t - 200) / width) ** 2) / 2)
+    y, outliers = f + rng.normal(size=400), [30, 100, 101, 203, 350]
+    y[outliers] += 5 * height
+    fit = gp.fit_series(t, y)
+    assert np.abs(fit.predict(t)[0] - f).max() < 0.2 * abs(height)
+    assert fit.weights[outliers].max() < 0.01
+
+
+@pytest.mark.parametrize("burst", [np.full(12, 8.0), np.linspace(0, 30, 12)])
+def test_a_burst_that_begins_or_ends_with_a_leap_is_no_peak(rng, burst):
+    t, y = np.arange(400.0), rng.normal(size=400)
+    y[200:212] += burst
+    assert np.abs(gp.fit_series(t, y).predict(t)[0]).max() < 1.5

@@ -13,8 +13,9 @@ from pymc_postbayes.core.series import Clock
 from pymc_postbayes.gp.series import process
 from pymc_postbayes.gp.series.grid import arrange, check_alignment, read_sites
 from pymc_postbayes.gp.series.matern import read_order
+from pymc_postbayes.gp.series.peaks import smooth_peaks
 from pymc_postbayes.gp.series.result import SeriesFit
-from pymc_postbayes.gp.series.search import Hyperparameters, search
+from pymc_postbayes.gp.series.search import Hyperparameters, accommodate, search
 from pymc_postbayes.kalman.algebra import Array
 
 _LARGEST = 1e150  # values are cut here, so that their squares are finite
@@ -100,6 +101,9 @@ def fit_series(
     prior, gaps = found.process(grid.sites, orders), process.gaps_of(grid.times)
     if weighting == process.DEFAULT:
         smoothed = prior.recentre(gaps, centred)
+        if (ls is None or eta is None) and (peaks := smooth_peaks(smoothed.left_out)).any():
+            found = accommodate(grid, orders, fixed, smoothed.left_out, peaks)
+            smoothed = found.process(grid.sites, orders).recentre(gaps, centred, peaks)
     elif isinstance(weight, weights.IMQ):
         judged = np.array([centred + mean - weight.centre, np.full(centred.shape, weight.c**2)])
         smoothed = prior.smooth(gaps, centred, weighting, judged)

@@ -75,14 +75,19 @@ class Process:
         self._run(gaps, y, weighting, is_adaptive, *found[:2], crosses, *found[2:])
         return found
 
-    def recentre(self, gaps: Array, y: Array) -> Smoothed:
-        """Smooth with the default weights, each centred on what all other observations predict."""
+    def recentre(self, gaps: Array, y: Array, trusted: Array | None = None) -> Smoothed:
+        """Smooth with the default weights, each centred on what all other observations predict.
+
+        Those that are `trusted` have their full weight until the last two passes.
+        """
         # A filter believes outliers at its start, and is late at a true jump. So it runs both ways,
         # and the stricter verdict stands until the others have vouched for an observation.
         ahead = self.predictions(gaps, y, GENTLE)[0]
         behind = self.predictions(np.roll(gaps[::-1], 1), y[::-1].copy(), GENTLE)[0][:, ::-1]
         judged = np.where(_z_squared(behind) > _z_squared(ahead), behind, ahead)
         for weighting in (GENTLE,) * 4 + (DEFAULT,) * 2:
+            if trusted is not None and weighting == GENTLE:
+                judged[RESIDUAL][trusted] = 0.0
             found = self.smooth(gaps, y, weighting, np.ascontiguousarray(judged))
             judged = found.left_out
         return found

@@ -70,10 +70,24 @@ def search(
         times, values = _subset(grid.times, y, most)
         process = space.read(theta).process(grid.sites, orders)
         left_out = process.recentre(gaps_of(times), values).left_out
-        is_outlier = np.abs(left_out[RESIDUAL]) > _OUTLIER * np.sqrt(left_out[VARIANCE])
-        values = np.where(is_outlier, np.nan, values)
+        values = np.where(_is_outlier(left_out), np.nan, values)
         theta = space.descend(space.cost(times, values, _POWER, GUARDED), theta, values)
     return space.read(theta)
+
+
+def accommodate(
+    grid: Grid, orders: tuple[int, int], given: Hyperparameters, left_out: Array, peaks: Array
+) -> Hyperparameters:
+    """Fit again without the outliers, by a likelihood that must explain the `peaks`."""
+    space = _Space(grid, orders, given, True)
+    kept = np.where(_is_outlier(left_out) & ~peaks, np.nan, grid.values)
+    times, values = _subset(grid.times, kept, _FIRST_STEPS, peaks.any(axis=1))
+    cost = space.cost(times, values, 0.0, PLAIN)
+    return space.read(space.descend(cost, min(space.starts, key=cost), values))
+
+
+def _is_outlier(left_out: Array) -> Array:
+    return np.abs(left_out[RESIDUAL]) > _OUTLIER * np.sqrt(left_out[VARIANCE])
 
 
 class _Space:
@@ -162,7 +176,7 @@ def _rounding_sd(changes: Array) -> float:
     return repeated[0] / np.sqrt(12) if is_rounded else 0.0
 
 
-def _subset(times: Array, y: Array, most: int) -> tuple[Array, Array]:
+def _subset(times: Array, y: Array, most: int, also: Array | None = None) -> tuple[Array, Array]:
     """Keep about `most` values: stretches for the short scales, and a spread for the long."""
     steps = max(most // y.shape[1], 200)
     if len(times) <= steps:
@@ -170,4 +184,6 @@ def _subset(times: Array, y: Array, most: int) -> tuple[Array, Array]:
     position = np.arange(len(times))
     keep = position % (len(times) // 10) < steps // 15
     keep[:: 3 * len(times) // steps] = True
+    if also is not None:
+        keep |= also
     return times[keep], y[keep]
