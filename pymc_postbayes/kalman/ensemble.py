@@ -14,6 +14,7 @@ from pymc_postbayes.kalman.labels import moments, read_observations, verdicts
 from pymc_postbayes.kalman.model import read_names
 from pymc_postbayes.kalman.rules import Rule, read_rule
 from pymc_postbayes.kalman.run import Run
+from pymc_postbayes.kalman.scatter import warn_if_understated
 from pymc_postbayes.kalman.system import System, numbers, read
 from pymc_postbayes.weights import Masked
 
@@ -121,6 +122,8 @@ class Ensemble:
                 means[s, t], variances[s, t] = X.mean(axis=0), X.var(axis=0, ddof=1)
                 run.by_sensor[:, s, t] = judge.run.by_sensor[:, 0, 0]
                 run.by_step[:, s, t] = judge.run.by_step[:, 0, 0]
+            run.memory[s] = judge.run.memory[0]
+        warn_if_understated(run.memory)
         run.by_step[forward.LEAST_WEIGHT] = np.fmin.reduce(run.by_sensor[forward.WEIGHT], axis=2)
         arrays = moments(run) | verdicts(run)
         del arrays["state_cov"]
@@ -141,7 +144,8 @@ class Ensemble:
         V = _covariance(Y, Y) * self._tapers[1]
         judge.weigh(y, Y.mean(axis=0), V, R, t)
         if masked is not None:
-            X, judge.weights[:] = masked_update(X, Y + noise, y, masked)
+            C = _covariance(X, Y) * self._tapers[0]
+            X, judge.weights[:] = masked_update(X, y - Y - noise, C, V + R, masked)
             return X
         if (widening := judge.widening(V)) > 1:
             Y = self._observe(X := _spread(X, widening), t)
@@ -201,22 +205,17 @@ class _Judge:
         return rows[weighing.RESIDUAL, :d], rows[weighing.EXTRA, :d], 1 / u if u > 0 else 1.0
 
 
-def masked_update(X: Array, simulated: Array, y: Array, weight: Masked) -> tuple[Array, Array]:
-    """Return the published update of members X with noisy `simulated` data, and its weights."""
-    present = ~np.isnan(y)
-    if len(X) <= present.sum():
-        raise ValueError(
-            f"pb.weights.Masked inverts the members' covariance, so it needs more than "
-            f"{present.sum()} members, one for each sensor. The default weight does not."
-        )
-    Y, e = simulated[:, present], (y - simulated)[:, present]
+def masked_update(X: Array, e: Array, C: Array, S: Array, weight: Masked) -> tuple[Array, Array]:
+    """Move members X by the gain C S⁻¹ times their masked residuals e. Return the weights too."""
+    present = ~np.isnan(e[0])
+    e, C, S = e[:, present], C[:, present], S[np.ix_(present, present)]
     size = np.minimum(np.abs(e), 1e150)
     mask = (
         size if weight.per_member else np.sqrt((size**2).mean(axis=0, keepdims=True))
     ) < weight.c
-    weights = np.full(len(y), np.nan)
+    weights = np.full(len(present), np.nan)
     weights[present] = mask.mean(axis=0)
-    return X + (mask * e) @ np.linalg.solve(_covariance(Y, Y), _covariance(Y, X)), weights
+    return X + (mask * e) @ np.linalg.solve(S, C.T), weights
 
 
 def _covariance(A: Array, B: Array) -> Array:

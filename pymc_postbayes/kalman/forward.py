@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_postbayes.kalman import resets
+from pymc_postbayes.kalman import resets, scatter
 from pymc_postbayes.kalman import weighing as w
 from pymc_postbayes.kalman.algebra import Array, copy, inlined, kernel, padded, transpose
 from pymc_postbayes.kalman.algebra import vector_product as affine
@@ -23,6 +23,7 @@ LEAST_WEIGHT, LOG_LIKELIHOOD, RESET = range(3)  # the planes of `by_step`
 FINISHED = -1
 
 _MEAN, _PRIOR_MEAN, _STATE_OFFSET, _SENSOR_OFFSET, _EXPECTED = range(w.WHITE + 1, w.WHITE + 6)
+_ALLOWANCE = _EXPECTED + 1
 _LARGEST = 1e150  # a residual is cut here, so that its square is finite
 
 
@@ -85,6 +86,7 @@ def run_filter(
     Linv, reduced, scratch = squares[w.LINV], squares[w.REDUCED], squares[w.SCRATCH]
     m, prior_mean, expected, e = rows[_MEAN], rows[_PRIOR_MEAN], rows[_EXPECTED], rows[w.RESIDUAL]
     extra, precision, v = rows[w.EXTRA], rows[w.PRECISION], rows[w.WHITE]
+    allowance = rows[_ALLOWANCE, 0]
     is_given, patience = rule[w.SHAPE] > w.AUTO, rule[w.RESET_AFTER]
 
     for s in range(y.shape[0]):
@@ -119,12 +121,20 @@ def run_filter(
                     return t
 
             present, mild, is_far, is_due = 0, 0, False, False
+            is_wide = False
+            for j in range(d):
+                allowance[j] = scatter.allowance(runs, S, j, d) if scatter.is_wide(runs, j) else 1.0
+                is_wide |= allowance[j] > 1
             for j in range(d):
                 by_sensor[PREDICTED_MEAN, s, t, j] = expected[0, j]
                 by_sensor[PREDICTED_VAR, s, t, j] = S[j, j]
                 is_present = not np.isnan(y[s, t, j])
                 residual = min(max(y[s, t, j] - expected[0, j], -_LARGEST), _LARGEST)
                 e[0, j] = residual if is_present else 0.0
+                if is_present and rule[w.SHAPE] == w.AUTO:
+                    scatter.note(runs, j, residual, S[j, j])
+                if is_wide:
+                    e[0, j] /= allowance[j]
                 extra[0, j] = rows[w.ABSENT, 0, j] = 0.0 if is_present else np.inf
                 rows[w.U, 0, j] = 1.0
                 present += is_present
@@ -159,6 +169,10 @@ def run_filter(
                 length = whiten(v, Linv, precision, e, d)
                 if rule[w.SHAPE] == w.PLAIN:
                     by_step[LOG_LIKELIHOOD, s, t] = _log_density(precision, length, d)
+            if is_wide:
+                for j in range(d):
+                    e[0, j] *= allowance[j]
+                whiten(v, Linv, precision, e, d)
             affine(m, prior_mean, v, gain, d, n)
 
             least = np.nan

@@ -1,5 +1,6 @@
 """Observations as series × step × sensor, and results with the labels that they came with."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,8 @@ from pymc_postbayes.core.series import as_series
 from pymc_postbayes.kalman import forward
 from pymc_postbayes.kalman.algebra import Array
 from pymc_postbayes.kalman.run import Run
+
+_LONGEST_GAP = 5  # times the median
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,22 @@ class Observations:
         return replace(
             self, values=np.full((series, steps, d), np.nan), coords=self.coords | {"time": time}
         )
+
+    def warn_if_uneven(self) -> None:
+        """Warn of dates that repeat, or that skip more than a long weekend does among days."""
+        time = self.coords["time"]
+        time = time.to_timestamp() if isinstance(time, pd.PeriodIndex) else time
+        if time.dtype.kind not in "mM" or len(time) < 3:
+            return
+        gaps = (time[1:] - time[:-1]).to_numpy()
+        is_odd = (time[1:] == time[:-1]) | (gaps > _LONGEST_GAP * np.median(gaps))
+        if is_odd.any():
+            warnings.warn(
+                f"The dates of y skip or repeat after {time[is_odd.argmax()]}, but each row counts "
+                "as one equal step. Put y on a regular grid with NaN in the gaps, give F and Q for "
+                "each step, or pass the bare values if the rows are meant as steps.",
+                stacklevel=4,
+            )
 
     def dataset(self, arrays: Mapping[str, tuple[tuple[str, ...], Array]], states: Any) -> Any:
         """Label arrays whose first axes are series and step, and whose others are named."""

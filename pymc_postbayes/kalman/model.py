@@ -19,6 +19,7 @@ from pymc_postbayes.kalman.labels import Observations, moments, read_observation
 from pymc_postbayes.kalman.online import OnlineFilter
 from pymc_postbayes.kalman.rules import Rule, read_rule
 from pymc_postbayes.kalman.run import Run
+from pymc_postbayes.kalman.scatter import warn_if_understated
 from pymc_postbayes.kalman.system import System, read, sizes
 
 if TYPE_CHECKING:
@@ -236,6 +237,8 @@ class StateSpace:
     ) -> tuple[Observations, Rule]:
         data = read_observations(y, self.n_sensors)
         self.system.check_length(data.values.shape[1])
+        if self._linearise is None and not self.system.varying:
+            data.warn_if_uneven()
         return data, read_rule(weight, per_sensor, reset_after, self.n_sensors)
 
     def _fill(
@@ -248,7 +251,9 @@ class StateSpace:
     def _filtered(self, data: Observations, rule: Rule) -> tuple[Run, list[System]]:
         series, steps, d = data.values.shape
         run = Run.empty(series, steps, self.n_states, d)
-        return run, self._fill(run, data.values, self.system, self.m0, self.P0, rule)
+        systems = self._fill(run, data.values, self.system, self.m0, self.P0, rule)
+        warn_if_understated(run.memory)
+        return run, systems
 
     def settled(self, data: Observations, rule: Rule) -> tuple[Run, list[System]]:
         """Filter until each reset stands where its jump began. For use within the package."""

@@ -20,8 +20,9 @@ PLAIN, AUTO, IMQ, THRESHOLD, PLATEAU = range(5)
 UNSCALED, BY_NOISE, BY_PREDICTIVE = range(3)
 
 # The rows of `memory`: four for each sensor's run of rejections, one for the steps since its last
-# reading, one for the variances that a reset scales up, and one for the share of mild residuals.
-BALANCE, COUNT, AGE, FIRST, SILENCE, TEMPLATE, TAILS = range(7)
+# reading, one for the variances that a reset scales up, three for each sensor's running scatter,
+# and one for the share of mild residuals.
+BALANCE, COUNT, AGE, FIRST, SILENCE, TEMPLATE, SCATTER, READINGS, LAST, TAILS = range(10)
 
 FAR = 4.5**2  # 7 clean observations in a million have a squared z-score beyond this
 UNBELIEVABLE = 1e30  # no state can follow a squared z-score beyond this in double precision

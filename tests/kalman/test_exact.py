@@ -83,7 +83,8 @@ def test_weights_and_their_smoothers(name, weight):
 )
 def test_published_ensemble_updates(name, weight):
     X, Y, y = (np.array(REFERENCE["ensemble"]["inputs"][key]) for key in ("X", "Y", "y"))
-    close(masked_update(X, Y, y, weight)[0], REFERENCE["ensemble"]["outputs"][name])
+    C, S = np.split(np.cov(X.T, Y.T)[:, X.shape[1] :], [X.shape[1]])
+    close(masked_update(X, y - Y, C, S, weight)[0], REFERENCE["ensemble"]["outputs"][name])
 
 
 def statsmodels(y, F, H, Q, R, m0, P0, state_offset, sensor_offset):

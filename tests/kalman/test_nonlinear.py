@@ -50,8 +50,6 @@ def test_bad_functions_are_named():
         kalman.Extended(f=lambda x: x, h=lambda x: pt.log(-x[0]), **rest).filter([1.0])
     with pytest.raises(ValueError, match="f must map members × states"):
         kalman.Ensemble(f=lambda x: x[0], h=1, **rest).filter([[1.0, 1.0]])
-    with pytest.raises(ValueError, match="needs more than 2 members"):
-        kalman.Ensemble(f=np.tanh, h=1, members=2, **rest).filter([[1, 1]], weights.Masked(3))
 
 
 @pytest.mark.parametrize("weight", [None, "auto", weights.ScoreMatching(), weights.IMQ(c=2)])
@@ -68,6 +66,19 @@ def test_a_large_ensemble_is_the_linear_filter(rng, weight):
     assert_allclose(found.state_mean, expected.state_mean, atol=0.1)
     assert_allclose(found.state_var, np.einsum("tii->ti", expected.state_cov), rtol=0.08)
     assert_allclose(found.sensor_weight, expected.sensor_weight, atol=0.05)
+
+
+@pytest.mark.parametrize("options", [{"members": 90}, {"members": 20, "taper": [np.eye(30)] * 2}])
+def test_a_mask_does_not_collapse_an_ensemble_with_many_sensors(rng, options):
+    given = dict.fromkeys(["F", "H", "R", "P0"], np.eye(30))
+    given |= {"Q": 0.01 * np.eye(30), "m0": np.zeros(30)}
+    x, y = simulate(rng, 100, **given)
+    model = kalman.Ensemble(f=lambda x: x, h=1, **split(given)[2], **options)
+    expected = model.filter(y, None, random_seed=1)
+    y[50, 3] = 100
+    found = model.filter(y, weights.Masked(8), random_seed=1)
+    assert rmse(found, x) < 1.1 * rmse(expected, x)
+    assert_allclose(found.state_var.mean(), expected.state_var.mean(), rtol=0.05)
 
 
 def test_an_ensemble_follows_a_jump(rng):

@@ -1,6 +1,7 @@
 """What the default weight does with outliers, jumps and broken sensors."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +43,34 @@ def test_a_jump_is_followed_within_15_steps_and_smoothed_at_its_start(tracks, ju
     assert np.quantile(np.abs(smoothed.state_mean.values - x)[:, 490:520, :2], 0.99) < 5
     assert np.median(smoothed.reset.values.argmax(axis=1)) == 500
     assert smoothed.reset.sum("time").max() == 1
+
+
+@pytest.mark.parametrize("stated", [{"R": 0.01}, {"R": 1e-5}, {"R": [0.01, 10]}])
+def test_understated_noise_is_named_and_not_taken_for_outliers(tracks, rng, stated):
+    (x, position, noise), model = tracks, StateSpace(**TRACKING | stated)
+    plain = rmse(model.filter(position + noise, None), x, POSITION)
+    outliers = 1000 * (rng.random(noise.shape) < 0.03) * (np.arange(1000) > 30)[:, None]
+    for y in (position + noise, position + noise + outliers):
+        with pytest.warns(UserWarning, match="times as widely as Q and R allow"):
+            assert rmse(model.filter(y), x, POSITION) < 1.15 * plain
+
+
+def test_a_sensor_gone_wild_among_sound_ones_stays_rejected(rng):
+    model = LEVEL | {"H": np.ones((2, 1)), "R": np.eye(2)}
+    x, y = simulate(rng, 600, **model)
+    y[:, 1] += rng.normal(0, 100, 600)
+    with pytest.warns(UserWarning, match="sensor 1 scatter"):
+        assert rmse(StateSpace(**model).filter(y), x) < 0.65
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_dates_that_skip_or_repeat_are_not_silently_taken_for_equal_steps(zone):
+    y, model = pd.Series(0.0, pd.bdate_range("2024", periods=40, tz=zone)), StateSpace(**LEVEL)
+    model.forecast(y.drop(y.index[5]), 2)
+    for rows in (np.r_[:10, 30:40], np.r_[:10, 9:40]):
+        with pytest.warns(UserWarning, match="skip or repeat after 2024-01-12"):
+            model.filter(y.iloc[rows])
+        StateSpace(**LEVEL | {"Q": np.ones((len(rows), 1, 1))}).filter(y.iloc[rows])
 
 
 def test_a_jump_among_outliers_and_a_jump_in_velocity_are_followed(tracks, rng):
