@@ -116,7 +116,7 @@ def lorenz(n=100, steps=1000):
     header("Lorenz-96", "Plain, clean data", "Plain", "Default", "Published mask, c = 8")
     for name, options in ensembles.items():
         model = pb.kalman.Ensemble(f=lorenz_step, h=1, Q=0.05**2, R=1, m0=start, P0=1, **options)
-        masked = error(model, dirty, pb.weights.Masked(8)) if model.members > n else "cannot run"
+        masked = error(model, dirty, pb.weights.Masked(8))
         row(
             name,
             error(model, clean, None),
