@@ -69,6 +69,15 @@ class Noisy:
     def is_estimated(self) -> bool:
         return isinstance(self.law, Classical) and self.log_prior is None
 
+    def shrunk(self, factor: float) -> "Noisy":
+        """Return the column with a smaller error, if its covariate's law is estimated."""
+        mean = _FINE_WEIGHTS @ self.errors
+        return (
+            replace(self, errors=mean + factor * (self.errors - mean))
+            if self.is_estimated
+            else self
+        )
+
     def nodes(self, scores: np.ndarray) -> np.ndarray:
         """Return each row's true value at given normal scores of its distribution."""
         if self.log_prior is None:

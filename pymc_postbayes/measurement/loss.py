@@ -1,5 +1,6 @@
 """A loss on a term whose covariates have error, fitted from the fit that ignores it."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,6 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_postbayes.core.inputs import first
-from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.profile import Reference
@@ -41,6 +41,8 @@ class _Resampled(Bound):
 
     covariates: Any = None
     at: Any = None
+    verdicts: tuple[Any, Any] = (None, None)
+    """Each row's noise scale, and whether it is kept."""
 
     def resample(self, weights: np.ndarray, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         covariates, inputs = self.covariates, {}
@@ -82,10 +84,23 @@ class Measured(Loss):
         return self.fit(term, Objective([], []))
 
     def fit(self, term: Any, prior: Objective) -> Bound:
-        """Refine the nodes, and any verdicts on the rows, until the minimum stays where it is."""
         columns = [each for data, law in self.laws.items() for each in Noisy.columns_of(data, law)]
         if not columns:
             raise ValueError(f"Every measurement error of '{term.name}' has a scale of zero.")
+        bound = self._refined(term, prior, columns)
+        if (factor := self._supported_share(bound, prior)) == 1:
+            return bound
+        names = [each.data.name for each in columns if each.is_estimated]
+        warnings.warn(
+            f"The data of '{term.name}' reject a classical error as large as that stated for "
+            f"{sorted(set(names))}, so {factor:g} times its scale is used. Check the scale, or "
+            "pass a covariate_prior, with which the error is taken as given.",
+            stacklevel=2,
+        )
+        return self._refined(term, prior, [each.shrunk(factor) for each in columns])
+
+    def _refined(self, term: WholeTerm, prior: Objective, columns: list[Noisy]) -> _Resampled:
+        """Refine the nodes, and any verdicts on the rows, until the minimum stays where it is."""
         exact = _exact_covariates(term, columns)
         rules = (
             Covariates(columns, exact, term.counts, *normal_rule(len(columns), k))
@@ -93,36 +108,56 @@ class Measured(Loss):
         )
         covariates = next(rules)
         covariates.check_reliable()
-        rate = _MMD_RATE if self.default_rate == "auto" else 1.0
-
-        def minimum(bound: Bound) -> tuple[np.ndarray, np.ndarray]:
-            objective = replace(prior, losses=[(term, bound.rows(rate))])
-            theta = objective.descend(bound.start, None, 1e-4, attempts=15).theta[0]
-            return theta, inverse_root(objective.hessian(theta))
-
-        width, keep = (
-            (self.reference.width, self.reference.keep) if self.reference else (None, None)
-        )
+        reference = self.reference
+        width, keep = (reference.width, reference.keep) if reference else (None, None)
         bound = self._build(term, covariates, self.start, width, keep)
         _check_finite(bound, list(self.laws))
-        theta, factor = minimum(bound)
-        for _ in range(2 if self.reference else 0):
-            width, tail = bound.at.predictive(theta)
+        bound = self._minimised(bound, prior)
+        for _ in range(2 if reference else 0):
+            width, tail = bound.at.predictive(bound.start)
             width, keep = np.maximum(width, 0.3 * np.median(width)), tail > _OUTLIER_TAIL
-            bound = self._build(term, covariates, theta, width, keep)
-            theta, factor = minimum(bound)
+            bound = self._minimised(self._build(term, covariates, bound.start, width, keep), prior)
         for covariates in rules:
-            finer = self._build(term, covariates, theta, width, keep)
+            finer = self._build(term, covariates, bound.start, width, keep)
             if finer.work > _MAX_WORK or not np.isfinite(_values(finer)).all():
                 break
-            moved, factor = minimum(finer)
-            if (
-                np.linalg.norm(np.linalg.solve(factor, moved - theta))
-                < _NODE_ERROR * len(theta) ** 0.5
-            ):
+            finer = self._minimised(finer, prior)
+            shift = finer.start - bound.start
+            hessian = self._objective(finer, prior).hessian(finer.start)
+            if abs(shift @ hessian @ shift) < _NODE_ERROR**2 * len(shift):
                 break
-            bound, theta = finer, moved
-        return replace(bound, start=theta)
+            bound = finer
+        return bound
+
+    def _supported_share(self, bound: _Resampled, prior: Objective) -> float:
+        """Return the share of a classical error's scale that the data allow, which is mostly 1.
+
+        The covariate's variance is that of its record less the error's, so an overstated error
+        leaves it almost none, and the slopes are then far too steep.
+        """
+        covariates, term, share = bound.covariates, bound.term, 1.0
+        if not (covariates.is_estimated and np.isinf(covariates.law.alpha)):
+            return share
+        best = stated = _values(bound)
+        for factor in (0.9, 0.8, 0.7, 0.6):
+            smaller = replace(covariates, columns=[x.shrunk(factor) for x in covariates.columns])
+            bound = self._minimised(self._build(term, smaller, bound.start, *bound.verdicts), prior)
+            if not self._rate * term.counts @ (best - (rows := _values(bound))) > 1:
+                break
+            share, best = factor, rows
+        gains = self._rate * (stated - best)
+        return share if term.counts @ gains > max(2.5 * np.sqrt(term.counts @ gains**2), 5) else 1.0
+
+    @property
+    def _rate(self) -> float:
+        return _MMD_RATE if self.default_rate == "auto" else 1.0
+
+    def _objective(self, bound: Bound, prior: Objective) -> Objective:
+        return replace(prior, losses=[(bound.term, bound.rows(self._rate))])
+
+    def _minimised(self, bound: _Resampled, prior: Objective) -> _Resampled:
+        found = self._objective(bound, prior).descend(bound.start, None, 1e-4, attempts=15)
+        return replace(bound, start=found.theta[0])
 
     def _build(
         self, term: WholeTerm, covariates: Covariates, theta: np.ndarray, width: Any, keep: Any
@@ -161,7 +196,15 @@ class Measured(Loss):
             "needs_guard": False,
         }
         return _Resampled(
-            term, rows, at.columns, weight, settings, covariates=covariates, at=at, **options
+            term,
+            rows,
+            at.columns,
+            weight,
+            settings,
+            covariates=covariates,
+            at=at,
+            verdicts=(width, keep),
+            **options,
         )
 
 

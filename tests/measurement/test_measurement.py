@@ -138,3 +138,10 @@ def test_an_error_that_leaves_the_models_range_is_named(rng):
         x = pm.Data("x", rng.uniform(0.1, 3, 50))
         pm.Normal("y", pm.Normal("slope") * pt.log(x), observed=rng.normal(size=50))
         bootstrap(loss=pb.MMD(), measurement_error={"x": pb.Berkson(UNIT_ERROR)})
+
+
+def test_a_classical_error_that_the_data_reject_is_scaled_down(rng):
+    model, stated = sigmoid_regression(rng, pb.Classical), pb.Classical(pm.Normal.dist(0, 1.3))
+    with pytest.warns(UserWarning, match=r"0\.[78] times its scale"):
+        fit = bootstrap(3, model=model, loss=pb.MMD(), measurement_error={"x": stated})
+    assert draws(fit, "slope").mean() == pytest.approx(2, abs=0.6)

@@ -35,7 +35,8 @@ def unseen_variance(
     problem: Problem, curvature: np.ndarray, seen: np.ndarray, theta: np.ndarray, factor: np.ndarray
 ) -> np.ndarray:
     """Return the gradient's variance under the model, for steady units and constant counts."""
-    unseen, weights = np.zeros_like(curvature), {}
+    unseen = np.zeros_like(curvature)
+    weights: dict = {}
     is_discrete = all(term.discrete and not isinstance(term, WholeTerm) for term in problem.terms)
     for units in problem.units:
         shares = units.sizes * np.isin(np.arange(len(units.sizes)), units.steady)
