@@ -14,6 +14,7 @@ from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design, 
 _TARGET_ERROR, _NOTABLE_ERROR = 0.2, 0.4
 _MISFIT = 3  # sds of the data, beyond which a rough emulator's region is too curved for it
 _STRIDE = 2  # sds of a design, within which a rough emulator is trusted
+_WIDENING = 3
 _MAX_PARAMETERS = 20
 _MAX_MOVES, _MAX_ROUGH_PASSES, _MAX_POOLED_PASSES, _MAX_SETS = 6, 8, 6, 40000
 
@@ -34,11 +35,19 @@ def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
     runs.simulate(2)
     while runs.is_noisy and 2 * len(runs.passes) <= most:
         runs.simulate(len(runs.passes))
+    may_widen = isinstance(estimate.comparison, Pooled)
     while True:
         bound = estimate.settle(runs.bound)
         error = estimate.gap(runs.bound(slice(0, None, 2)), runs.bound(slice(1, None, 2))) / 2
         if error < _TARGET_ERROR or len(runs.passes) + 2 > most:
             break
+        if may_widen and error > 1.5 * _TARGET_ERROR and runs.misfit == 0:
+            # A wider design measures slopes better, if the polynomial still follows the simulator.
+            wider, may_widen = _Runs(estimate, len(runs.points), 3 * _MAX_MOVES, _WIDENING), False
+            wider.simulate(2)
+            if wider.misfit == 0:
+                runs = wider
+                continue
         wanted = min(len(runs.passes) * min((error / _TARGET_ERROR) ** 2, 3), most)
         runs.simulate(2 * int(np.ceil((wanted - len(runs.passes)) / 2)))
 
@@ -101,9 +110,9 @@ def _approach(estimate: Estimate, prior_sds: np.ndarray) -> bool:
 class _Runs:
     """Passes of the simulator over one design around the fit. `number` seeds them."""
 
-    def __init__(self, estimate: Estimate, size: int, number: int) -> None:
+    def __init__(self, estimate: Estimate, size: int, number: int, widening: float = 1) -> None:
         self.estimate, self.number, term = estimate, number, estimate.term
-        spread = estimate.comparison.spread * estimate.factor
+        spread = widening * estimate.comparison.spread * estimate.factor
         self.points = design(estimate.theta, spread, term.index, size)
         self.passes: list[np.ndarray] = []
         self._coordinates = term.rows(coordinates(term))

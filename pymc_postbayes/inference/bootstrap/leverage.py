@@ -26,6 +26,8 @@ def steady_deciders(problem: Problem, theta: np.ndarray, factor: np.ndarray) -> 
         if any(term.groups is not None for term in units.members):
             # Any large group has some leverage on every parameter, without deciding one.
             is_high &= leverage > np.median(leverage) + 0.5
+        if is_high.any():  # an outlier has leverage on a scale, but a residual to show for it
+            is_high &= problem.unit_pulls(units, theta, factor) < leverage / 4
         marked.append(replace(units, steady=np.flatnonzero(is_high)))
     return replace(problem, units=marked)
 
@@ -59,14 +61,14 @@ def unseen_variance(
 
 
 def _leverages(problem: Problem, units: Units, theta: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """Return tr(H⁻¹ J_unit), from second differences of the rows along the factor's columns."""
-    total = np.zeros(len(units.sizes))
+    """Return the largest tr(H⁻¹ J_unit) of any term, by second differences along the factor."""
+    totals = {term: np.zeros(len(units.sizes)) for term in units.members}
+    steps = _STEP * np.vstack([factor.T, -factor.T])
     for term, rows in problem.objective.losses:
-        if term not in units.members:
+        if term not in totals:
             continue
-        steps = _STEP * np.vstack([factor.T, -factor.T])
         centre, bends = rows.values(term.at(theta))[0], np.zeros(term.n_rows)
         for batch in np.array_split(steps, min(1 + len(steps) * term.n_rows // 2**19, len(steps))):
             bends += (rows.values(term.at(theta + batch)) - centre).sum(axis=0)
-        total += units.summing(term) @ bends / _STEP**2
-    return total
+        totals[term] += units.summing(term) @ bends / _STEP**2
+    return np.max(list(totals.values()), axis=0)

@@ -194,16 +194,7 @@ class Search:
         """Say whether a few rows decide some direction, as in a spurious mixture component."""
         leverages = []
         for units in self.problem.units:
-            steps = np.zeros((len(units.sizes), len(mode.theta)))
-            for term, rows in self.problem.objective.losses:
-                summing = units.summing(term) if term in units.members else None
-                parts = (
-                    []
-                    if summing is None
-                    else rows.summed_gradients(mode.theta, term.at(mode.theta), summing)
-                )
-                steps += sum(part @ mode.factor[index] for index, part in parts)
-            squares = (steps**2).sum(axis=1)
+            squares = self.problem.unit_pulls(units, mode.theta, mode.factor)
             leverages.append(squares.max() / (units.sizes @ squares / len(mode.theta)))
         return not np.max(leverages) < 0.15 + 10 * len(mode.theta) / self._n_units
 

@@ -90,6 +90,15 @@ class Problem:
         layers = {term: 1 + units.n_layers for units in self.units for term in units.members}
         return sum(layers[term] * rows.n_entries(term) for term, rows in self.objective.losses)
 
+    def unit_pulls(self, units: Units, theta: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Return the squared length of each unit's gradient, along the columns of `factor`."""
+        steps = np.zeros((len(units.sizes), len(theta)))
+        for term, rows in self.objective.losses:
+            if term in units.members:
+                parts = rows.summed_gradients(theta, term.at(theta), units.summing(term))
+                steps += sum(part @ factor[index] for index, part in parts)
+        return (steps**2).sum(axis=1)
+
     def fused(self) -> "Problem":
         """Return the same problem, compiled for a long job."""
         centrings = {term: (each, rows.fused()) for term, (each, rows) in self.centrings.items()}

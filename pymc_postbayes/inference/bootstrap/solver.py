@@ -241,6 +241,8 @@ def _unpulled(problem: Problem, mode: Mode, moments: Moments) -> Moments:
 
 
 def _mean_variance(moments: Moments, tilt: Tilt, mode: Mode) -> float:
+    if not np.linalg.eigvalsh(np.nan_to_num(mode.factor.T @ moments.whole @ mode.factor))[0] > 0:
+        return 1.0  # a saddle, as at a mixture's symmetric start, says nothing of the draws
     variance = np.trace(mode.factor.T @ moments.variance @ mode.factor)
     variance = (variance + np.sum((mode.factor.T @ tilt.root) ** 2)) / len(mode.theta)
     return float(variance) if variance > 1e-300 else 1.0
