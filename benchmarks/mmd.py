@@ -59,7 +59,7 @@ def sigmoid_calls():
 def wasserstein_abc(y):
     """Compare sorted values by absolute differences, at a tolerance of about the noise's."""
     model = g_and_k(y, True, sum_stat="sort", distance="laplace", epsilon=0.01 * len(y))
-    return pm.sample_smc(100, model=model, chains=2, cores=2, random_seed=1, progressbar=False)
+    return pm.sample_smc(model=model, chains=2, cores=2, random_seed=1, progressbar=False)
 
 
 def speed(options):
@@ -76,7 +76,11 @@ def speed(options):
     x, y = np.linspace(0, 9, 512)[:, None], np.linspace(0, 9, 2048)
     gram = min(timeit.repeat(lambda: np.exp(-((x - y) ** 2) / 2), number=1, repeat=20))
     row("One 512 × 2048 Gram matrix in NumPy", "", "", "", f"{1000 * gram:.2f}")
+    against_abc()
 
+
+def against_abc():
+    g_and_k_calls()[0]()  # so that the times are warm
     header("g-and-k, 4000 draws", "MMD, s", "NMSE", "Wasserstein ABC, s", "NMSE")
     for share in (0, 0.1):
         y = g_and_k_data(np.random.default_rng(0), share)
