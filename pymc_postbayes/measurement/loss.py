@@ -135,7 +135,7 @@ class Measured(Loss):
         The covariate's variance is that of its record less the error's, so an overstated error
         leaves it almost none, and the slopes are then far too steep.
         """
-        covariates, term, share = bound.covariates, bound.term, 1.0
+        covariates, term, share = bound.covariates, bound.at.term, 1.0
         if not (covariates.is_estimated and np.isinf(covariates.law.alpha)):
             return share
         best = stated = _values(bound)
