@@ -10,6 +10,11 @@ from arviz import dict_to_dataset
 from pymc_postbayes.version import __version__
 
 
+def in_chains(draws: Mapping[str, np.ndarray], chains: int) -> dict[str, np.ndarray]:
+    """Split each array's first axis into chains of equal length."""
+    return {name: x.reshape(chains, len(x) // chains, *x.shape[1:]) for name, x in draws.items()}
+
+
 def as_datatree(
     draws: Mapping[str, np.ndarray],
     *,
@@ -22,12 +27,8 @@ def as_datatree(
 
     Each array's first axis runs over chains × draws, and `dims` names its other axes.
     """
-    shaped = {
-        name: values.reshape(chains, len(values) // chains, *values.shape[1:])
-        for name, values in draws.items()
-    }
     posterior = dict_to_dataset(
-        shaped,
+        in_chains(draws, chains),
         coords=coords,
         dims={name: list(names) for name, names in (dims or {}).items()},
         sample_dims=["chain", "draw"],

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.core.draws import in_chains
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.graphs.walk import rebuild, sources
 from pymc_postbayes.inference import record
@@ -144,7 +145,4 @@ class Result:
         )
 
     def _draws(self, values: Mapping[str, np.ndarray], chains: int) -> xr.Dataset:
-        shaped = {
-            name: x.reshape(chains, len(x) // chains, *x.shape[1:]) for name, x in values.items()
-        }
-        return self._dataset(shaped, sample_dims=["chain", "draw"])
+        return self._dataset(in_chains(values, chains), sample_dims=["chain", "draw"])

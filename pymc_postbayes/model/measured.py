@@ -39,10 +39,9 @@ def with_errors(
             each = replace(each, loss=loss, learning_rate=1.0)
         ignoring.append(each)
     naive = build_posterior(model, ignoring, initvals)
-    objective = naive.objective()
     start = naive.start
     if not naive.has_pilot:
-        start = objective.descend(start, tolerance=1e-2).theta[0]
+        start = naive.objective().descend(start, tolerance=1e-2).theta[0]
 
     found = []
     for each, used, resolved in zip(observations, own, naive.resolved, strict=True):

@@ -117,18 +117,14 @@ class Search:
         )
 
     @property
-    def _n_units(self) -> float:
-        return sum(units.total + units.alpha for units in self.problem.units)
-
-    @property
     def _widest_gap(self) -> float:
         """A difference in loss that no weights could reverse."""
-        return self.variance * (10 + 10 * np.sqrt(self._n_units))
+        return self.variance * (10 + 10 * np.sqrt(self.problem.n_units))
 
     def _starts(self, theta: np.ndarray, factor: np.ndarray, rng: np.random.Generator) -> Any:
         """Move all variables or one: by one row's spread or the prior's, or by a flip or swap."""
         size, blocks = len(theta), self.parameters.blocks
-        one_row = factor * np.sqrt(self.variance * self._n_units)
+        one_row = factor * np.sqrt(self.variance * self.problem.n_units)
         widths = np.linalg.norm(one_row, axis=1)
         prior_sds = np.minimum(self._prior_sds, 30 * widths)
         one_row *= np.minimum(prior_sds / widths, 1)[:, None]
@@ -196,7 +192,7 @@ class Search:
         for units in self.problem.units:
             squares = self.problem.unit_pulls(units, mode.theta, mode.factor)
             leverages.append(squares.max() / (units.sizes @ squares / len(mode.theta)))
-        return not np.max(leverages) < 0.15 + 10 * len(mode.theta) / self._n_units
+        return not np.max(leverages) < 0.15 + 10 * len(mode.theta) / self.problem.n_units
 
     @np.errstate(invalid="ignore")
     def _contenders(self, modes: list[Mode], first: Mode) -> list[list[Mode]]:
@@ -219,7 +215,7 @@ class Search:
             modes = [mode for mode in modes if is_comparable(mode, first)]
         # The first mode keeps its place against a twin that is no better.
         spikes = {mode: self._is_spike(mode) for mode in modes}
-        handicap = {m: 3 * np.log(self._n_units) * spikes[m] - (m is first) for m in modes}
+        handicap = {m: 3 * np.log(self.problem.n_units) * spikes[m] - (m is first) for m in modes}
         modes = sorted(modes, key=lambda mode: mode.value + self.variance * handicap[mode])
         modes = [mode for mode in modes if spikes[mode] <= spikes[modes[0]]]
         families: list[list[Mode]] = []

@@ -73,7 +73,7 @@ def calibrated_weights(
     factor = inverse_root(moments.whole)
     inverse = factor @ factor.T
     spread, expected = (inverse @ x @ inverse for x in (moments.variance, moments.curvature))
-    n_units = sum(units.total + units.alpha for units in problem.units)
+    n_units = problem.n_units
     # Rows that are fitted almost exactly, as separated binary data are, understate the variance.
     least = 1.0 if any(term.discrete for term in problem.terms) else 0.0
 

@@ -85,6 +85,11 @@ class Problem:
         return [term for units in self.units for term in units.members]
 
     @property
+    def n_units(self) -> float:
+        """How many independent units there are, pseudo-samples included."""
+        return sum(units.total + units.alpha for units in self.units)
+
+    @property
     def n_entries(self) -> int:
         """The size of the largest arrays that one draw needs."""
         layers = {term: 1 + units.n_layers for units in self.units for term in units.members}

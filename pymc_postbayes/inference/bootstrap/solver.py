@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -149,8 +150,7 @@ class Solver:
     def solve(self, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Return `theta`, and the statistics of each draw."""
         batch, noise = self.problem.draw(size, rng), self.tilt.draw(size, rng)
-        modes = [mode for family in self.families for mode in family]
-        numbers = iter(range(len(modes)))
+        numbers = count()
         best = Solution(
             np.empty((size, len(self.optimum))),
             np.full(size, np.nan),
