@@ -1,0 +1,1 @@
+"""Every public call beside its peer: cold, cached and repeated, at three sizes."""
