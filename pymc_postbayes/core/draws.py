@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from arviz import dict_to_dataset
+from arviz_base import dict_to_dataset
 
 from pymc_postbayes.version import __version__
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from arviz import dict_to_dataset
+from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
