@@ -61,7 +61,7 @@ def _once(call):
 
 
 def _repeated(call, is_warm):
-    """Return the median time of the repeats. A new size may compile, so its first call is not one."""
+    """Return the median time of the repeats. The first call at a size may compile."""
     if not is_warm:
         call()
     times = [_once(call)]
