@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import erfcx, ndtr
-from scipy.stats import norm, qmc
 
 from pymc_postbayes.core.inputs import as_floats, positive
 from pymc_postbayes.gp.data import Columns
@@ -101,7 +100,7 @@ def suggest(
         -3, -1, (_CANDIDATES // 8, 1)
     )
     nearby = np.clip((leader - low) / (high - low) + steps, 0, 1)
-    candidates = np.vstack([qmc.Sobol(size, seed=rng).random(_CANDIDATES), nearby])
+    candidates = np.vstack([rng.random((_CANDIDATES, size)), nearby])
     with threads_for(len(fit.setup.X) ** 2):
         polished = [
             minimize(with_slope, start, jac=True, bounds=[(0, 1)] * size, options={"maxfun": 30})
@@ -135,8 +134,9 @@ def _log_improvement(fit: Fit, margin: float, maximize: bool) -> _Score:
         d = (_sign(maximize) * mean - best) / sd
         above, below = np.maximum(d, 0), np.clip(d, -1e5, 0)
         mills = np.sqrt(np.pi / 2) * erfcx(-below / np.sqrt(2))
-        behind = norm.logpdf(d) + np.log1p(below * mills)
-        return np.log(sd) + np.where(d > 0, np.log(above * ndtr(above) + norm.pdf(above)), behind)
+        log_density = -(d**2 + np.log(2 * np.pi)) / 2
+        ahead = np.log(above * ndtr(above) + np.exp(-(above**2) / 2) / np.sqrt(2 * np.pi))
+        return np.log(sd) + np.where(d > 0, ahead, log_density + np.log1p(below * mills))
 
     return score
 

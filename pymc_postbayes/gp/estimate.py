@@ -12,7 +12,7 @@ from pymc_postbayes.gp.sparse import Sparse, SparsePosterior, choose_inducing
 from pymc_postbayes.gp.training import Objective, Problem, State, centred, climb
 from pymc_postbayes.gp.weighting import Weighting, widening
 
-_PILOT_ROWS = 600  # a sparse fit starts from a dense one on this many rows, or two for each point
+_PILOT_ROWS = 300, 600  # the fewest and most rows of the dense fit that starts a sparse one
 TRAINING_ROWS = 20_000  # more would not move the hyperparameters
 _STATES_ALIVE = 2
 
@@ -48,7 +48,9 @@ class Estimator:
         """
         kernel, X, y = self.setup.kernel, self.setup.X, self.setup.y
         order = rng.permutation(len(y))
-        few, many = order[: max(_PILOT_ROWS, 2 * size)], order[: max(TRAINING_ROWS, 10 * size)]
+        # A function that few points can describe needs few rows to show itself.
+        few = order[: max(np.clip(6 * size, *_PILOT_ROWS), 2 * size)]
+        many = order[: max(TRAINING_ROWS, 10 * size)]
         floats = kernel.copies * _STATES_ALIVE * max(len(few) ** 2, len(many) * min(size, len(y)))
         check_memory(floats, f"A sparse GP with {size:,} inducing points", "Use fewer.")
 
