@@ -5,7 +5,7 @@ mode, and the draws follow the affine map between the two Gaussian approximation
 correct what that map misses. A bootstrap has no density to weigh by, so its draws only move.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,9 +13,8 @@ import numpy as np
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
-from pymc_postbayes.core.sums import weighted
-from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.diagnostics.fitted import Fitted, objective_values
+from pymc_postbayes.diagnostics.gaussians import Gaussian, bootstrap_gaussian
 from pymc_postbayes.diagnostics.psis import log_sum, smooth
 
 _EASY_K, _EASY_SHARE = 0.5, 0.5  # weights alone serve if they leave this share of the draws
@@ -41,30 +40,11 @@ class Carried:
         return float(1 / (len(self.theta) * np.sum(self.weights**2)))
 
 
-@dataclass(frozen=True)
-class Gaussian:
-    """An approximation with covariance ``factor @ factor.T``."""
-
-    mean: np.ndarray
-    factor: np.ndarray
-
-    def divergence(self, other: "Gaussian") -> float:
-        """Return KL(self ‖ other)."""
-        ratios = np.linalg.svd(np.linalg.solve(other.factor, self.factor), compute_uv=False) ** 2
-        offset = np.linalg.solve(other.factor, self.mean - other.mean)
-        return float(offset @ offset + np.sum(ratios - 1 - np.log(ratios))) / 2
-
-    def stretch_to(self, other: "Gaussian") -> np.ndarray:
-        """Return the matrix that gives offsets the other's covariance, without rotating them."""
-        axes, lengths, _ = np.linalg.svd(np.linalg.solve(self.factor, other.factor))
-        return self.factor @ (axes * lengths) @ axes.T @ np.linalg.inv(self.factor)
-
-
 class Carrier:
-    """Carries the draws of one fit."""
+    """Carries the draws of one fit. `n_solved` new draws refine each move of a bootstrap."""
 
-    def __init__(self, fitted: Fitted) -> None:
-        self.fitted = fitted
+    def __init__(self, fitted: Fitted, n_solved: int = 0) -> None:
+        self.fitted, self.n_solved = fitted, n_solved
 
     def carry(self, target: Objective) -> Carried:
         theta = self.fitted.theta
@@ -127,12 +107,10 @@ class Carrier:
 
     def _approximate(self, objective: Objective) -> Gaussian:
         mode = objective.descend(self.mode, self._moving, attempts=30).theta[0]
+        if self.fitted.is_bootstrap:
+            return bootstrap_gaussian(objective, mode, self.n_solved)
         hessian = objective.hessian(mode, exact=self._is_gaussian)
         factor = inverse_root(hessian[np.ix_(self._moving, self._moving)])
-        if self.fitted.is_bootstrap:
-            spread = factor.T @ _gradient_variance(objective, mode) @ factor
-            sizes, axes = np.linalg.eigh(spread)
-            factor = factor @ axes * np.sqrt(np.maximum(sizes, 1e-10 * sizes.max()))
         return Gaussian(mode[self._moving], factor)
 
     def _move(self, target: Gaussian) -> tuple[np.ndarray, float]:
@@ -145,7 +123,7 @@ class Carrier:
         approximation = self._approximate(target)
         moved = self._move(approximation)[0]
         if self.fitted.is_bootstrap:
-            divergence = _fitted_to(self.fitted.theta).divergence(_fitted_to(moved))
+            divergence = Gaussian.fitted_to(self.fitted.theta).divergence(Gaussian.fitted_to(moved))
         else:
             divergence = self._source.divergence(approximation)
         return Carried(moved, np.full(len(moved), -np.log(len(moved))), 0.0, divergence)
@@ -156,31 +134,3 @@ class Carrier:
         log_weights, k = smooth(-rise[None])
         log_ratio = log_sum(np.nan_to_num(-rise, nan=-np.inf)) - np.log(len(rise))
         return Carried(theta, log_weights[0], float(k[0]), max(float(mean_rise + log_ratio), 0.0))
-
-
-def row_gradients(objective: Objective, term: DataTerm, theta: np.ndarray) -> np.ndarray:
-    """Return the gradient at one θ of one copy of each of a term's rows."""
-    weights, at = objective.weights.get(term, term.counts[None]), term.at(theta)
-    with np.errstate(all="ignore"):
-        parts = [
-            rows.weighing(weights).row_gradients(theta, at)
-            for each, rows in objective.losses
-            if each is term
-        ]
-    return weighted(np.sum(parts, axis=0), (weights.T > 0) * 1.0)
-
-
-def _gradient_variance(objective: Objective, theta: np.ndarray) -> np.ndarray:
-    """Return the variance of a bootstrap draw's gradient, from its weights and from its prior."""
-    variance = np.abs(np.diag(np.diag(replace(objective, losses=()).hessian(theta))))
-    for term in dict.fromkeys(term for term, _ in objective.losses):
-        weights = objective.weights.get(term, term.counts[None])[0]
-        gradients = row_gradients(objective, term, theta)
-        gradients = gradients - weights @ gradients / weights.sum()
-        variance += gradients.T @ (weights[:, None] * gradients)
-    return variance
-
-
-def _fitted_to(theta: np.ndarray) -> Gaussian:
-    whitening = inverse_root(np.atleast_2d(np.cov(theta.T)))
-    return Gaussian(theta.mean(axis=0), np.linalg.inv(whitening).T)

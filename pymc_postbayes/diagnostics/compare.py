@@ -1,6 +1,6 @@
 """Setting several fits side by side: their parameters, and how well they predict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,31 +101,40 @@ def _score(
 ) -> tuple[dict[str, dict[str, RowScores]], list[str]]:
     """Return the scores of the fits that have them, and why the others have none."""
     models, losses = for_each_fit(model, fits, "model"), for_each_fit(loss, fits, "loss")
-    found: dict[str, dict[str, RowScores]] = {}
     refusals: dict[str, list[str]] = {}
-    for name, fit in fits.items():
-        try:
-            terms = score_rows(Fitted.read(fit, models[name], losses[name]))
-            _check_same_rows(terms, next(iter(found.values()), terms))
-        except (ValueError, NotImplementedError, MemoryError) as error:
-            refusals.setdefault(str(error), []).append(name)
-        else:
-            found[name] = terms
-    notes = [f"No scores for {joined(names)}. {cause}" for cause, names in refusals.items()]
+
+    def attempt[T](step: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
+        results = {}
+        for name in names:
+            try:
+                results[name] = step(name)
+            except (ValueError, NotImplementedError, MemoryError) as error:
+                refusals.setdefault(str(error), []).append(name)
+        return results
+
+    read = attempt(lambda name: Fitted.read(fits[name], models[name], losses[name]), fits)
+    read = attempt(lambda name: _on_same_rows(read[name], next(iter(read.values()))), read)
+    # Whole groups are harder to predict than rows, so one fit's groups are left out of them all.
+    grouped = [name for name, each in read.items() if each.groups]
+    groups = read[grouped[0]].groups if grouped else {}
+    found = attempt(lambda name: score_rows(read[name], groups), read)
+    notes = [f"The scores leave out whole groups: those of {name}." for name in grouped[:1]]
+    notes += [f"No scores for {joined(names)}. {cause}" for cause, names in refusals.items()]
     notes += [note for terms in found.values() for each in terms.values() for note in each.notes]
     return found, list(dict.fromkeys(notes))
 
 
-def _check_same_rows(terms: Mapping[str, RowScores], first: Mapping[str, RowScores]) -> None:
-    if terms.keys() != first.keys() or not all(
-        np.array_equal(each.counts, first[name].counts)
-        and np.array_equal(each.values, first[name].values)
-        for name, each in terms.items()
+def _on_same_rows(fitted: Fitted, first: Fitted) -> Fitted:
+    if fitted.terms.keys() != first.terms.keys() or not all(
+        np.array_equal(term.counts, first.terms[name].counts)
+        and np.array_equal(term.values, first.terms[name].values)
+        for name, term in fitted.terms.items()
     ):
         raise ValueError(
             "Its observed variables, their values or their frequency weights are not those of the "
             "first fit, and scores compare only on the same rows."
         )
+    return fitted
 
 
 def _largest_shift(table: pd.DataFrame) -> list[str]:

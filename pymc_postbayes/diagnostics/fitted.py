@@ -58,6 +58,11 @@ class Fitted:
     def terms(self) -> dict[str, DataTerm]:
         return {term.name: term for term in self.posterior.terms}
 
+    @property
+    def groups(self) -> dict[str, np.ndarray]:
+        """The number of each row's group, for the terms that a bootstrap resampled by groups."""
+        return {name: term.groups for name, term in self.terms.items() if term.groups is not None}
+
     def resolved(self, term: DataTerm) -> ResolvedTerm:
         return next(each for each in self.posterior.resolved if each.term is term)
 

@@ -27,6 +27,7 @@ type Position = tuple[Any, ...]
 
 _STEPS = np.array([0.75, 1.5, 2.25, 3, 3.75, 4.5, 6, 8, 10, 12])  # predictive sds
 _ENTRIES, _FEWEST_DRAWS = 2**21, 500
+_SOLVED_ENTRIES, _MOST_SOLVED, _SOLVED_PER_PARAMETER = 2**17, 1000, 50
 
 
 def influence(
@@ -84,7 +85,7 @@ def trace(fitted: Fitted, var_name: str | None, row: Any, values: Any) -> xr.Dat
     values = default_values(fitted, var_name, row) if values is None else _read(values, term, where)
 
     labels, before = as_matrix(fitted.constrained(fitted.theta))
-    carrier, found, shifts = Carrier(fitted), [], []
+    carrier, found, shifts = Carrier(fitted, _affordable(fitted, n_entries)), [], []
     for value in values:
         changed = data.values.copy()
         changed[where] = value
@@ -140,6 +141,12 @@ def default_values(fitted: Fitted, var_name: str | None, row: Any) -> np.ndarray
         values = np.concatenate([values, inner])
         values = values[_is_possible(values, term, where, fitted.centre)]
     return np.unique(values)
+
+
+def _affordable(fitted: Fitted, n_entries: int) -> int:
+    """Return how many bootstrap draws to solve for each value. Too few would only add noise."""
+    n_solved = min(_SOLVED_ENTRIES // n_entries, _MOST_SOLVED)
+    return n_solved if n_solved >= _SOLVED_PER_PARAMETER * fitted.theta.shape[1] else 0
 
 
 def _with_data(fitted: Fitted, term: DataTerm, data: np.ndarray) -> Objective:

@@ -1,13 +1,11 @@
 """Leave-one-out cross-validation that is valid for a generalised posterior."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import arviz as az
 import numpy as np
 import pymc as pm
 import xarray as xr
-from arviz_stats.utils import ELPDDataLOO
 
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.diagnostics.density import LogDensity
@@ -15,7 +13,10 @@ from pymc_postbayes.diagnostics.draws import choose, group
 from pymc_postbayes.diagnostics.fitted import Fitted
 from pymc_postbayes.diagnostics.held_out import HeldOut
 from pymc_postbayes.diagnostics.psis import good_k
-from pymc_postbayes.diagnostics.scores import total
+from pymc_postbayes.diagnostics.scores import UNGROUPED, total
+
+if TYPE_CHECKING:
+    from arviz_stats.utils import ELPDDataLOO
 
 _MAX_COPIES = 10**7
 
@@ -27,7 +28,7 @@ def loo(
     var_name: str | None = None,
     loss: Any = None,
     refit: bool | None = None,
-) -> ELPDDataLOO:
+) -> "ELPDDataLOO":
     """Estimate the log score Σ_i log p(y_i | the other rows), for any kind of fit.
 
     Row i is removed by weighting each draw by exp(+learning_rate × loss_i), with Pareto
@@ -56,7 +57,8 @@ def loo(
     -------
     arviz_stats.utils.ELPDDataLOO
         With `elpd_i` and `pareto_k` for each row, so that ``az.compare`` takes it. Under frequency
-        weights the unit is one copy of a row, and the result is that of the repeated rows.
+        weights the unit is one copy of a row, and the result is that of the repeated rows. For a
+        bootstrap with `groups` the unit is a group, which is left out and scored as a whole.
 
     Examples
     --------
@@ -67,43 +69,55 @@ def loo(
     >>> score.elpd_i.values[:5].round()
     array([-2., -1., -1., -1., -2.])
     """
+    from arviz_stats.utils import ELPDDataLOO  # it takes a second to import
+
     fitted = Fitted.read(idata, model, loss)
     term = fitted.terms[choose(list(fitted.terms), var_name)]
     density = LogDensity(term)
     refit = not fitted.is_ordinary if refit is None else refit
-    held = HeldOut.of(fitted, term, refit, _efficiency(fitted))
+    held = HeldOut.of(fitted, term, fitted.groups, refit, _efficiency(fitted))
     without, within = held.log_scores(density)
-    elpd, error = total(without, term.counts)
-    limit = good_k(len(fitted.theta))
-    if n_unreliable := np.count_nonzero((held.pareto_k > limit) & (term.counts > 0)):
+    elpd, error = total(without, term.counts, fitted.groups.get(term.name, UNGROUPED))
+    limit, is_scored = good_k(len(fitted.theta)), held.folds.removed[term].sum(axis=1) > 0
+    if n_unreliable := np.count_nonzero((held.pareto_k > limit) & is_scored):
         advice = "" if refit else " Pass refit=True to move the draws to the fit without each."
         warnings.warn(
-            f"{n_unreliable} of the rows of '{term.name}' have a Pareto k above {limit:.2f}, so "
-            f"their scores may be too high.{advice}",
+            f"{n_unreliable} of the {'groups' if held.folds.are_groups else 'rows'} of "
+            f"'{term.name}' have a Pareto k above {limit:.2f}, so their scores may be too "
+            f"high.{advice}",
             stacklevel=2,
         )
-    rows, shares = _copies(term)
+    if held.folds.are_groups:
+        coords = [(f"{term.name}_group", np.flatnonzero(is_scored))]
+        by_group = held.folds.removed[term] @ without, held.pareto_k
+        scores, k = (xr.DataArray(each[is_scored], coords, name=term.name) for each in by_group)
+    else:
+        rows, shares = _copies(term)
+        scores = _pointwise(fitted, term, without, rows) * shares
+        k = _pointwise(fitted, term, held.pareto_k, rows)
     return ELPDDataLOO(
         elpd=elpd,
         se=error,
         p=total(within, term.counts)[0] - elpd,
         n_samples=len(fitted.theta),
-        n_data_points=len(rows),
+        n_data_points=scores.size,
         scale="log",
         warning=bool(n_unreliable),
         good_k=limit,
-        elpd_i=_pointwise(fitted, term, without, rows) * shares,
-        pareto_k=_pointwise(fitted, term, held.pareto_k, rows),
+        elpd_i=scores,
+        pareto_k=k,
     )
 
 
 def _efficiency(fitted: Fitted) -> float:
     """Return the effective share of the draws, which sets the tail's length, as ArviZ finds it."""
+    from arviz_stats import ess
+
     draws = group(fitted.tree, "posterior")
     is_independent = fitted.attrs.get("inference_method") in ("analytic", "bootstrap")
     if draws.sizes["chain"] == 1 or (is_independent and not fitted.is_ordinary):
         return 1.0
-    sizes = az.ess(draws, method="mean")
+    sizes = ess(draws, method="mean")
     return float(np.nanmean(np.hstack([np.ravel(x) for x in sizes.values()])) / len(fitted.theta))
 
 

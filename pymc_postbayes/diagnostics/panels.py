@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import arviz as az
 import numpy as np
 import xarray as xr
 
@@ -14,11 +13,13 @@ def panels(
     n_rows: int, n_columns: int, size: tuple[float, float], options: Mapping[str, Any]
 ) -> tuple[Any, np.ndarray]:
     """Return a collection and its grid of Matplotlib axes, each of about `size` inches."""
+    from arviz_plots import PlotCollection  # with Matplotlib, it takes a second to import
+
     if options.get("backend", "matplotlib") != "matplotlib":
         raise ValueError('This plot is drawn only with backend="matplotlib".')
     figure = {"figsize": (size[0] * n_columns, size[1] * n_rows), "layout": "constrained"}
     grid = xr.Dataset({"panel": (("row", "column"), np.zeros((n_rows, n_columns)))})
-    plot = az.PlotCollection.grid(
+    plot = PlotCollection.grid(
         grid.assign_coords(row=range(n_rows), column=range(n_columns)),
         rows=["row"],
         cols=["column"],

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from arviz_base import rcParams
 
 from pymc_postbayes.core.inputs import positive
 from pymc_postbayes.diagnostics.compare import shared_posteriors
@@ -49,6 +49,8 @@ def plot_compare(
     ...     fits = {"Bayes": pb.sample(loss=pb.LogLoss()), "WSM": pb.sample(loss=pb.WSM())}
     >>> plot = pb.plot_compare(fits)
     """
+    from arviz_plots import plot_dist  # with Matplotlib, it takes a second to import
+
     posteriors = shared_posteriors(fits, model, var_names)
     first = next(iter(posteriors.values())).isel(chain=0, draw=0)
     names = list(first.data_vars)
@@ -66,13 +68,13 @@ def plot_compare(
         trees[str(name)] = xr.DataTree.from_dict({"posterior": numbered})
     hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
     kwargs["visuals"] = hidden | kwargs.get("visuals", {})
-    if (kwargs.get("backend") or az.rcParams["plot.backend"]) == "matplotlib":
+    if (kwargs.get("backend") or rcParams["plot.backend"]) == "matplotlib":
         n_panels = sum(first[name].size for name in names)
         n_columns = min(n_panels, kwargs.setdefault("col_wrap", 4))
         size = (2.8 * n_columns + 1.8, 2.4 * -(-n_panels // n_columns))
         figure = {"figsize": size, "layout": "constrained"}
         kwargs["figure_kwargs"] = figure | kwargs.get("figure_kwargs", {})
-    plot = az.plot_dist(trees, **kwargs)
+    plot = plot_dist(trees, **kwargs)
     plot.add_legend("model", title="fit")
     return as_text(plot) if plot.backend == "matplotlib" else plot
 

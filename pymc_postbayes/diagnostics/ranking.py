@@ -18,18 +18,19 @@ def rank(
     """Total each fit's scores, and order the fits by the trimmed log score, or else CRPS."""
     first = next(iter(scores.values()))
     counts = np.concatenate([each.counts for each in first.values()])
+    groups = np.concatenate([each.groups for each in first.values()])
     kept = counts * ~np.concatenate([trimmed[name] for name in first])
     logs, distances, rows = {}, {}, {}
     for fit, terms in scores.items():
         logs[fit] = np.concatenate([terms[name].log for name in first])
         distances[fit] = np.concatenate([terms[name].crps for name in first])
         totals = {
-            "trimmed_log_score": total(logs[fit], kept),
-            "log_score": total(logs[fit], counts),
+            "trimmed_log_score": total(logs[fit], kept, groups),
+            "log_score": total(logs[fit], counts, groups),
         }
         for name, each in terms.items():
             column = "crps" if len(terms) == 1 else f"crps_{name}"
-            totals[column] = total(each.crps / each.counts.sum(), each.counts)
+            totals[column] = total(each.crps / each.counts.sum(), each.counts, each.groups)
         rows[fit] = {
             key + suffix: x
             for key, pair in totals.items()
@@ -43,7 +44,7 @@ def rank(
         order = np.argsort(-table["trimmed_log_score"].to_numpy(), kind="stable")
     elif "crps" in table and table["crps"].notna().all():
         by_row, weights = {fit: x / kept.sum() for fit, x in distances.items()}, kept
-        means, errors = np.transpose([total(x, kept) for x in by_row.values()])
+        means, errors = np.transpose([total(x, kept, groups) for x in by_row.values()])
         table.insert(0, "trimmed_crps", means)
         table.insert(1, "trimmed_crps_se", errors)
         # Under a Normal model, a nat is worth about a half of one row's CRPS.
@@ -53,7 +54,7 @@ def rank(
     table = table.iloc[order]
     with np.errstate(invalid="ignore"):
         gaps, errors = np.transpose(
-            [total(by_row[fit] - by_row[table.index[0]], weights) for fit in table.index]
+            [total(by_row[fit] - by_row[table.index[0]], weights, groups) for fit in table.index]
         )
     table.insert(0, "rank", np.arange(1, len(table) + 1))
     table.insert(1, "difference", gaps)

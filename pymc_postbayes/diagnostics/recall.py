@@ -44,6 +44,7 @@ def recall_posterior(fit: xr.DataTree, model: pm.Model, loss: Any) -> Posterior:
         return build_posterior(model, _unrecorded(fit, found, loss))
     if stored.attrs["format_version"] > CALIBRATION_FORMAT:
         raise ValueError("The fit was stored by a later version of pymc_postbayes. Upgrade it.")
+    stored = _with_later_fields(stored)
     given = by_name(loss, [each.name for each in found], "loss")
     if absent := sorted(set(map(str, stored["loss_term"].values)) - set(given)):
         raise ValueError(f"The fit has losses on {absent}, which the model does not observe.")
@@ -85,6 +86,14 @@ def read_loss(text: str) -> Any:
         return None
 
 
+def _with_later_fields(stored: xr.Dataset) -> xr.Dataset:
+    """Complete a record of release 0.2, which marked measurement error only in the loss's text."""
+    if "has_measurement_error" in stored:
+        return stored
+    marks = [" with measurement error " in str(text) for text in stored["loss"].values]
+    return stored.assign(has_measurement_error=("loss_term", marks))
+
+
 def _is_informative(observation: Observation, model: pm.Model) -> bool:
     return any(sources(var, model.free_RVs) for var in observation.arguments)
 
@@ -114,7 +123,7 @@ def _recorded(observation: Observation, stored: xr.Dataset, given: Any) -> Obser
         return _ordinary(observation)
     entry = stored.sel(loss_term=name)
     text = str(entry["loss"].item())
-    if "with measurement error" in text:
+    if entry["has_measurement_error"].item():
         raise ValueError(
             f"'{name}' was fitted with measurement error, so its rows' true covariates, at which "
             "the model predicts, are not known."
@@ -130,9 +139,14 @@ def _recorded(observation: Observation, stored: xr.Dataset, given: Any) -> Obser
                 f"{text}. Pass it again as loss=."
             )
     rate = "auto" if entry["rate_is_calibrated"].item() else float(entry["learning_rate"])
-    counts = stored.get(f"frequency_weights_{name}")
-    counts = None if counts is None else np.nan_to_num(counts.values)
-    return replace(observation, loss=loss, learning_rate=rate, counts=counts)
+    counts, groups = (stored.get(f"{field}_{name}") for field in ("frequency_weights", "groups"))
+    return replace(
+        observation,
+        loss=loss,
+        learning_rate=rate,
+        counts=None if counts is None else np.nan_to_num(counts.values),
+        groups=None if groups is None else np.nan_to_num(groups.values).astype(int),
+    )
 
 
 def _has_pilot(posterior: Posterior, pilot: dict[str, Any], fit: xr.DataTree) -> bool:

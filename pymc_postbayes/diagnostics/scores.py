@@ -10,12 +10,14 @@ from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.diagnostics.density import LogDensity, NoLogScore
 from pymc_postbayes.diagnostics.draws import thinned
 from pymc_postbayes.diagnostics.fitted import Fitted, chunks
+from pymc_postbayes.diagnostics.folds import Groups
 from pymc_postbayes.diagnostics.held_out import HeldOut
 from pymc_postbayes.diagnostics.outliers import THRESHOLD
 from pymc_postbayes.diagnostics.psis import good_k
 from pymc_postbayes.diagnostics.replicates import CannotSimulate, replicate
 
 OUTLIER_CHANCE = 0.001
+UNGROUPED = -1
 _ENTRIES, _FEWEST_DRAWS = 2**23, 500  # rows × draws, beyond which the draws are thinned
 _UNORDERED = ("Categorical",)
 
@@ -25,8 +27,8 @@ class RowScores:
     """One fit's scores on the rows of one term. Those that do not exist are NaN."""
 
     labels: pd.Index
-    values: np.ndarray
     counts: np.ndarray
+    groups: np.ndarray
     log: np.ndarray
     crps: np.ndarray
     is_outlying: np.ndarray
@@ -34,19 +36,26 @@ class RowScores:
     notes: list[str]
 
 
-def score_rows(fitted: Fitted) -> dict[str, RowScores]:
-    """Score each row of each term by the fit to the other rows."""
+def score_rows(fitted: Fitted, groups: Groups) -> dict[str, RowScores]:
+    """Score each row of each term by the fit to the other rows, or to the other `groups`."""
     n_entries = sum(term.values.size for term in fitted.terms.values())
     fitted = replace(fitted, theta=thinned(fitted.theta, max(_ENTRIES // n_entries, _FEWEST_DRAWS)))
-    return {name: _score_term(fitted, term) for name, term in fitted.terms.items()}
+    return {name: _score_term(fitted, term, groups) for name, term in fitted.terms.items()}
 
 
-def total(values: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """Return Σ counts × values, and its standard error."""
-    values, counts = values[counts > 0], counts[counts > 0]
+def total(
+    values: np.ndarray, counts: np.ndarray, groups: np.ndarray | int = UNGROUPED
+) -> tuple[float, float]:
+    """Return Σ counts × values, and its standard error, in which a group's rows err together."""
+    values, counts, groups = (x[counts > 0] for x in np.broadcast_arrays(values, counts, groups))
+    alone = groups == UNGROUPED
     with np.errstate(all="ignore"):
-        result, n = counts @ values, counts.sum()
-        return float(result), float(np.sqrt(counts @ (values - result / n) ** 2 * n / (n - 1)))
+        result = counts @ values
+        offsets = values - result / counts.sum()
+        sums = np.bincount(groups[~alone], (counts * offsets)[~alone])
+        n = counts[alone].sum() + len(np.unique(groups[~alone]))
+        squares = counts[alone] @ offsets[alone] ** 2 + sums @ sums
+        return float(result), float(np.sqrt(squares * n / (n - 1)))
 
 
 def crps(samples: np.ndarray, weights: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -67,7 +76,7 @@ def trimmed_rows(scores: Mapping[str, Mapping[str, RowScores]]) -> dict[str, np.
     return marks
 
 
-def _score_term(fitted: Fitted, term: DataTerm) -> RowScores:
+def _score_term(fitted: Fitted, term: DataTerm, groups: Groups) -> RowScores:
     notes, density, simulated = [], None, None
     try:
         density = LogDensity(term)
@@ -79,16 +88,16 @@ def _score_term(fitted: Fitted, term: DataTerm) -> RowScores:
         if density is None:
             raise ValueError(notes[0]) from error
         notes.append(f"There is no CRPS. {error}")
-    held = HeldOut.of(fitted, term, refit=True)
+    held = HeldOut.of(fitted, term, groups, refit=True)
     log, distance, chance = np.full((3, term.n_rows), np.nan)
     if density is not None:
         log = held.log_scores(density)[0]
     if simulated is not None:
         every = np.arange(term.n_rows)
         distance, chance = _sample_scores(held, density, fitted.theta, simulated, every)
-        for row, theta in held.moved.items():
-            found = _sample_scores(held, density, theta, _simulate(term, theta), every[[row]])
-            distance[[row]], chance[[row]] = found
+        for rows, theta in held.moved_rows():
+            found = _sample_scores(held, density, theta, _simulate(term, theta), rows)
+            distance[rows], chance[rows] = found
     is_outlying = chance < OUTLIER_CHANCE
     # A user's own weights need not measure how implausible a row is.
     if term.observation.loss.follows_model:
@@ -99,12 +108,12 @@ def _score_term(fitted: Fitted, term: DataTerm) -> RowScores:
     is_present = term.counts > 0
     return RowScores(
         fitted.per_row(term, log).to_series().index if term.shape else pd.RangeIndex(1),
-        term.values,
         term.counts,
+        groups.get(term.name, np.full(term.n_rows, UNGROUPED)),
         log,
         distance,
         is_outlying & is_present,
-        (held.pareto_k > good_k(len(fitted.theta))) & is_present,
+        (held.pareto_k[held.folds.of_row] > good_k(len(fitted.theta))) & is_present,
         notes,
     )
 
@@ -130,10 +139,9 @@ def _sample_scores(
     y = term.values.reshape(term.n_rows, -1)
     distance, chance = np.ones((2, len(rows)))
     for part in chunks(len(rows), samples[0].size):
-        some, weights = rows[part], np.exp(held.log_weights[rows[part]])
-        distance[part] = crps(np.ascontiguousarray(samples[some]), weights[:, None], y[some]).mean(
-            1
-        )
+        some, weights = rows[part], np.exp(held.row_log_weights(rows[part]))
+        by_entry = crps(np.ascontiguousarray(samples[some]), weights[:, None], y[some])
+        distance[part] = by_entry.mean(axis=1)
         if density is not None:
             chance[part] = np.vecdot(weights, is_rarer[some])
     return distance, chance

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-import arviz as az
 import numpy as np
 import pandas as pd
 import xarray as xr
+from arviz_base import rcParams
 
 from pymc_postbayes.diagnostics.draws import SAMPLE_DIMS
 from pymc_postbayes.diagnostics.table import label_text
@@ -59,7 +59,7 @@ def beside(tables: Mapping[Any, pd.DataFrame], baseline: Any, level: str) -> pd.
 
 
 def check_probability(ci_prob: Any) -> float:
-    ci_prob = az.rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
     if not 0 < ci_prob < 1:
         raise ValueError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
     return float(ci_prob)

@@ -56,6 +56,7 @@ def calibration(posterior: Posterior, label: Labeller) -> xr.Dataset:
         "learning_rate": [each.rate for each in posterior.resolved],
         "rate_is_calibrated": [term.observation.learning_rate == "auto" for term in terms],
         "is_guarded": [each.is_guarded for each in posterior.resolved],
+        "has_measurement_error": [term.observation.loss.has_measurement_error for term in terms],
     }
     arrays: dict[str, Any] = {name: ("loss_term", column) for name, column in table.items()}
     if posterior.has_pilot:
@@ -65,6 +66,8 @@ def calibration(posterior: Posterior, label: Labeller) -> xr.Dataset:
         settings = dict(resolved.bound.settings)
         if term.observation.counts is not None:
             settings["frequency_weights"] = term.counts
+        if term.groups is not None:
+            settings["groups"] = term.groups
         for setting, value in settings.items():
             by_row = np.size(value) == term.n_rows > 1
             stored = _per_row(term, np.ravel(value), label) if by_row else np.mean(value)

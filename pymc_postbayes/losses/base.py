@@ -62,6 +62,7 @@ class Bound:
 class Loss(ABC):
     """A loss that takes the place of a data term's negative log-likelihood."""
 
+    has_measurement_error: ClassVar[bool] = False
     needs_normaliser: ClassVar[bool] = False
     """Whether a CustomDist's log-density must be taken as normalised."""
 

@@ -62,6 +62,8 @@ class Measured(Loss):
     start: np.ndarray
     reference: Reference | None
 
+    has_measurement_error = True
+
     def __repr__(self) -> str:
         kinds = ", ".join(f"{data.name}: {type(law).__name__}" for data, law in self.laws.items())
         return f"{self.loss!r} with measurement error ({kinds})"

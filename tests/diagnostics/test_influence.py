@@ -119,3 +119,19 @@ def test_sensitivity_scales_the_whole_calibrated_loss(rng):
             pb.sensitivity(bootstrap(10, loss=pb.WSM()))
     sds = table["sd"].unstack()
     np.testing.assert_allclose(sds[4], sds[1] / 2, rtol=0.03)
+
+
+def test_a_bootstrap_matches_refits_at_a_row_of_high_leverage(rng):
+    X, y = regression_data(rng, n=40, p=2)
+    X[0, 1], y[0] = -3, -2.5
+
+    def fit(y):
+        with pm.Model() as model:
+            pm.Normal("y", X @ pm.Normal("beta", 0, 10, shape=2), 1, observed=y)
+            return model, bootstrap(2000, loss=pb.MMD())
+
+    model, before = fit(y)
+    curve = pb.influence(before, model=model, row=0, values=[0.5, 20])
+    for value, found in zip(curve["value"].values, curve["kl"].values, strict=True):
+        after = draws(fit(moved(y, 0, value))[1], "beta")
+        assert found == pytest.approx(gaussian_divergence(draws(before, "beta"), after), rel=0.12)

@@ -245,3 +245,37 @@ def test_what_has_no_log_score_is_refused(rng):
         assert draws(fit, "mu").mean() == pytest.approx(y[:5].mean(), abs=0.1)
         with pytest.raises(ValueError, match="one joint observation"):
             pb.loo(fit)
+
+
+def clustered(rng, n_groups=12, size=5):
+    group = np.repeat(np.arange(n_groups), size)
+    return group, rng.normal(size=n_groups)[group] + 0.3 * rng.normal(size=len(group))
+
+
+def test_a_bootstrap_by_groups_leaves_out_groups(rng, tmp_path):
+    group, y = clustered(rng)
+    model, means = mean_model(y), y.reshape(12, 5).mean(axis=1)
+    bootstrap(model=model, groups=[f"site {k}" for k in group]).to_netcdf(tmp_path / "fit.nc")
+    exact = []
+    for k in range(12):
+        mu = rng.dirichlet(np.ones(11), 20000) @ np.delete(means, k)
+        densities = stats.norm(mu).pdf(y[group == k, None])
+        exact.append(np.log(densities.mean(axis=1)).sum())
+    with xr.open_datatree(tmp_path / "fit.nc") as stored:
+        found = pb.loo(stored, model=model)
+    assert found.n_data_points == 12
+    np.testing.assert_allclose(found.elpd_i, exact, rtol=0.04)
+    assert found.se == pytest.approx(np.std(exact, ddof=1) * np.sqrt(12), rel=0.1)
+
+
+def test_a_comparison_leaves_one_fits_groups_out_of_every_fit(rng):
+    group, y = clustered(rng)
+    with mean_model(y):
+        fits = {"Bayes": sample(loss=pb.LogLoss()), "clusters": bootstrap(250, groups=group)}
+        table = pb.compare(fits)
+    others = (y.sum() - np.bincount(group, y)) / 55
+    exact = stats.norm(others[group], np.sqrt(1 + 1 / 55)).logpdf(y)
+    assert table.scores["log_score"]["Bayes"] == pytest.approx(exact.sum(), abs=0.3)
+    error = np.bincount(group, exact).std(ddof=1) * np.sqrt(12)
+    assert table.scores["log_score_se"]["Bayes"] == pytest.approx(error, rel=0.05)
+    assert "The scores leave out whole groups: those of clusters." in table.notes
