@@ -72,8 +72,8 @@ class Posterior:
     def __post_init__(self) -> None:
         self.parameters = Parameters(self.model, self.rvs, self.initvals)
         self._earlier = [self.earlier.aligned(self.parameters)] if self.earlier else []
-        self.terms = [each.loss.read(each, self.parameters) for each in self.observations]
-        self._densities = {term: term.observation.loss.density(term) for term in self.terms}
+        self._densities = dict(each.loss.read(each, self.parameters) for each in self.observations)
+        self.terms = list(self._densities)
         self._theta: np.ndarray | None = None
         self.has_pilot = any(
             each.learning_rate == "auto" or each.loss.needs_pilot(term)

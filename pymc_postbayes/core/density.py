@@ -18,6 +18,7 @@ from pymc_postbayes.core.term import DataTerm, NoDensity
 from pymc_postbayes.graphs.calculus import simplify
 from pymc_postbayes.graphs.walk import dependents, operation, rebuild
 
+LOG_FLOOR = -1e4  # of a log-density, below which the density and its gradient are zero
 NOT_ROBUST = (
     "pb.LogLoss() works, though it is not robust, and so does your own loss for each row in "
     "pb.Potential."

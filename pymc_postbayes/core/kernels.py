@@ -8,6 +8,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+# In noise sds. A location's error is then about 1.05 times that of least squares on clean data.
+DEFAULT_BANDWIDTH = 1.5
 _FAR = 1e100  # clipping to it keeps a remote value's gradient zero, where it would be 0 × ∞
 
 # Of the squared distance in bandwidths, and the module whose functions suit it.

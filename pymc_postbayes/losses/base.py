@@ -39,6 +39,8 @@ class Bound:
     """The summed loss's Hessian at θ in expectation under the model, if that is known."""
     needs_guard: bool = True
     """Whether a bootstrap should keep any guard that calibration gives the loss."""
+    is_local: bool = False
+    """Whether the loss holds only near `start`, which a search of its own has chosen."""
 
     def resample(self, weights: np.ndarray, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """Return the columns that are drawn afresh with each vector of bootstrap weights."""
@@ -79,9 +81,12 @@ class Loss(ABC):
     def sums_over_rows(self) -> bool:
         return True
 
-    def read(self, observation: Observation, parameters: Parameters) -> DataTerm:
-        """Return an observed variable in the form that the loss works on."""
-        return DataTerm(observation, parameters)
+    def read(
+        self, observation: Observation, parameters: Parameters
+    ) -> tuple[DataTerm, Density | None]:
+        """Return an observed variable in the form that the loss works on, and its `density`."""
+        term = DataTerm(observation, parameters)
+        return term, self.density(term)
 
     def needs_pilot(self, term: DataTerm) -> bool:
         """Say whether the loss itself, apart from its learning rate, depends on a robust fit."""

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 
-from pymc_postbayes.core.density import Density
+from pymc_postbayes.core.density import LOG_FLOOR, Density
 from pymc_postbayes.core.inputs import positive
 from pymc_postbayes.core.profile import Profile, Reference, default_power
 from pymc_postbayes.core.rows import Column
@@ -17,7 +17,6 @@ from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
 
 _NODES, _GRID = 49, 400
-_FLOOR = -1e4  # of a log-density, below which its power and that power's gradient are zero
 
 
 @dataclass(frozen=True)
@@ -79,17 +78,17 @@ class DensityPower(Loss):
             return Bound(term, loss, columns, weight, {"power": power})
 
         log_p = density.log_q if self.power == "auto" else density.logp
-        integrand = pt.exp(pt.maximum(density.log_q + power * log_p, _FLOOR))
+        integrand = pt.exp(pt.maximum(density.log_q + power * log_p, LOG_FLOOR))
         assert reference.profile is not None
         if term.elementwise:
             integral = _integrate_row(integrand, reference.profile, columns)
         else:
             integral = _integrate_rows(integrand, reference)
-        gone = ~(reference.deviance < -_FLOOR)
+        gone = ~(reference.deviance < -LOG_FLOOR)
         if gone.any():
             typical = density.support.from_real(reference.profile.mode)
             columns[term.y] = Column(np.where(gone, typical, term.values))
-        fit = term.column(columns, ~gone) * pt.exp(power * pt.maximum(log_p, _FLOOR))
+        fit = term.column(columns, ~gone) * pt.exp(power * pt.maximum(log_p, LOG_FLOOR))
         return Bound(
             term, mass * integral / (1 + power) - fit / power, columns, None, {"power": power}
         )
@@ -99,7 +98,7 @@ def usable_nodes(
     profile: Profile, z: np.ndarray, spans: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give no span to nodes so remote that the density's gradient could overflow there."""
-    usable = profile.density.log_q_at(z, profile.at) > profile.peak + _FLOOR
+    usable = profile.density.log_q_at(z, profile.at) > profile.peak + LOG_FLOOR
     used = (usable & (spans > 0)).any(axis=1)
     return np.where(usable, z, profile.centre)[used], (spans * usable)[used]
 

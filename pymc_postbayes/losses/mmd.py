@@ -8,9 +8,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_postbayes.core.density import Density
+from pymc_postbayes.core.density import LOG_FLOOR, Density
 from pymc_postbayes.core.inputs import positive
-from pymc_postbayes.core.kernels import PROFILES, Kernel
+from pymc_postbayes.core.kernels import DEFAULT_BANDWIDTH, PROFILES, Kernel
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.profile import Reference
@@ -23,10 +23,7 @@ from pymc_postbayes.losses.base import Bound, Loss
 from pymc_postbayes.losses.density_power import require_normalised, usable_nodes
 from pymc_postbayes.simulation.replicates import SimulatedTerm
 
-# In noise sds. A location's error is then about 1.05 times that of least squares on clean data.
-DEFAULT_BANDWIDTH = 1.5
 _NODES, _MAX_NODES, _COUNT_NODES = 41, 401, 25
-_FLOOR = -1e4  # of a log-density, below which the density and its gradient are zero
 
 
 @dataclass(frozen=True)
@@ -100,20 +97,17 @@ class MMD(Loss):
         lengths = np.atleast_1d(self.bandwidth)
         return Kernel(self.kernel, tuple(map(float, lengths / lengths[0]))), float(lengths[0])
 
-    def read(self, observation: Observation, parameters: Parameters) -> DataTerm:
+    def read(
+        self, observation: Observation, parameters: Parameters
+    ) -> tuple[DataTerm, Density | None]:
         try:
             term = DataTerm(observation, parameters)
-            if self._is_closed(term):
-                return term
-            if term.elementwise or (term.n_rows == 1 and not observation.recipe.is_users):
-                super().density(term)
-                return term
+            is_joint = term.n_rows == 1 and not observation.recipe.is_users
+            if self._is_closed(term) or term.elementwise or is_joint:
+                return term, self.density(term)
         except NoDensity:
             pass
-        return SimulatedTerm(observation, parameters)
-
-    def density(self, term: DataTerm) -> Density | None:
-        return None if isinstance(term, SimulatedTerm) else super().density(term)
+        return SimulatedTerm(observation, parameters), None
 
     def needs_pilot(self, term: DataTerm) -> bool:
         return self.bandwidth == "auto" or bool(self.free_mass) or not self._is_closed(term)
@@ -189,7 +183,7 @@ def _by_quadrature(
             z = z + profile.shift
             replace[term.y] = term.column(columns, support.from_real(z)[:, None])
     places = (z if on_z else support.from_real(z)) / unit
-    [height] = rebuild([pt.exp(pt.maximum(density.log_q, _FLOOR))], replace)
+    [height] = rebuild([pt.exp(pt.maximum(density.log_q, LOG_FLOOR))], replace)
     chance = term.column(columns, spans[:, None]) * height
 
     check_memory(3 * len(z) * places.size, f"The MMD of '{term.name}'", "Use pb.DensityPower().")

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_postbayes.core.inputs import first
+from pymc_postbayes.core.kernels import DEFAULT_BANDWIDTH
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.profile import Reference
@@ -22,7 +23,7 @@ from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
 from pymc_postbayes.losses.log_loss import LogLoss
-from pymc_postbayes.losses.mmd import DEFAULT_BANDWIDTH, MMD
+from pymc_postbayes.losses.mmd import MMD
 from pymc_postbayes.losses.tls import TLS
 from pymc_postbayes.measurement import objectives
 from pymc_postbayes.measurement.covariates import N_LEVELS, Covariates, Noisy, normal_rule
@@ -73,14 +74,11 @@ class Measured(Loss):
         is_published = next(iter(self.laws.values())).objective == "published"
         return "auto" if isinstance(self.loss, MMD) and not is_published else 1.0
 
-    def read(self, observation: Observation, parameters: Parameters) -> DataTerm:
+    def read(self, observation: Observation, parameters: Parameters) -> tuple[DataTerm, None]:
         term = WholeTerm(observation, parameters, observation.data.ndim)
         for data in self.laws:
             _check_rows(term, data)
-        return term
-
-    def density(self, term: DataTerm) -> None:
-        return None
+        return term, None
 
     def bind(self, term: DataTerm, density: Any, reference: Any) -> Bound:
         return self.fit(term, Objective([], []))

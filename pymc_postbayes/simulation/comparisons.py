@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy import stats
 
-from pymc_postbayes.core.kernels import Kernel
+from pymc_postbayes.core.kernels import DEFAULT_BANDWIDTH, Kernel
 from pymc_postbayes.core.rows import Column, Rows
 from pymc_postbayes.simulation.features import (
     Features,
@@ -23,7 +23,6 @@ type Columns = dict[Variable, Column]
 
 _POOL = 2000
 _REFERENCE_SIMULATIONS, _REFERENCE_SETS = 20000, 64
-_BANDWIDTH = 1.5  # noise sds, as for Normal data
 _CUTOFF = 3.8
 _SPREAD = 1.6  # of the points at which an emulator is fitted, in posterior sds
 
@@ -176,7 +175,7 @@ class RowWise:
         reach = stats.chi.isf(2 * stats.norm.sf(_CUTOFF), term.event_size)
         reach = max(reach, np.quantile(np.linalg.norm(spread / sds[:, None], axis=0), 0.9995))
         closeness = 0.1 ** np.minimum(distance / reach, 1e3) ** 2
-        unit = _BANDWIDTH * np.sqrt(term.event_size) * sds if unit is None else unit[:, None]
+        unit = DEFAULT_BANDWIDTH * np.sqrt(term.event_size) * sds if unit is None else unit[:, None]
         return cls(term, kernel, unit, (distance < reach) | (not is_free), closeness)
 
     @property

@@ -7,8 +7,6 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV
-from pymc.distributions.simulator import SimulatorRV
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
@@ -81,14 +79,16 @@ def _reparameterise(term: SimulatedTerm, is_alike: bool) -> tuple[Variable, Vari
     if is_alike:
         rv = resize(rv, (1, *term.event_shape[: rv.ndim - 1 - rv.owner.op.ndim_supp]))
     [graph] = inline([rv])
-    if any(isinstance(node.op, CustomDistRV | SimulatorRV | Scan) for node in toposort([graph])):
+    if any(isinstance(node.op, Scan) for node in toposort([graph])):
         raise _NotSmooth
+    draws = [node for node in toposort([graph]) if isinstance(node.op, RandomVariable)]
+    for node in draws:  # a black box has no quantile function, and raises here before it is run
+        _transport(node.op, node.inputs[2:], pt.vector())
     probe = [each[0] for each in term.at(term.parameters.probe).values()]
 
     def shape_of(var: Variable) -> tuple[int, ...]:
         return Sampler(slots, var)(np.random.default_rng(0), *probe).shape
 
-    draws = [node for node in toposort([graph]) if isinstance(node.op, RandomVariable)]
     if not draws or np.prod(shape_of(graph)) != n_rows * term.event_size:
         raise _NotSmooth
     shapes = [shape_of(node.outputs[1]) for node in draws]

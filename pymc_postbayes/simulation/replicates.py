@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from pymc.distributions.custom import CustomDistRV
+from pytensor.tensor.random.op import RandomVariable
 from scipy import special, stats
 
 from pymc_postbayes.core.parameters import Parameters
@@ -32,7 +32,7 @@ class SimulatedTerm(WholeTerm):
         if observation.recipe.is_users and np.prod(shape[1:]) <= _MAX_EVENT:
             row_ndim = 1
         super().__init__(observation, parameters, row_ndim)
-        if isinstance(rv.owner.op, CustomDistRV) and not self.can_simulate:
+        if self.is_custom and isinstance(rv.owner.op, RandomVariable) and not self.can_simulate:
             raise ValueError(
                 f"'{self.name}' cannot be simulated, and has no normalised univariate density, one "
                 "of which pb.MMD needs. Give it dist= or random=, or use pb.WSM()."

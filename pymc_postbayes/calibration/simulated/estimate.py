@@ -57,7 +57,7 @@ class Estimate:
         if isinstance(comparison, Pooled):
             mean = term.rows(summary, columns)
             options["curvature"] = partial(comparison.curvature, mean, factor=self.factor)
-        return SimulatedBound(term, rows, columns, summary=summary, **options)
+        return SimulatedBound(term, rows, columns, is_local=True, summary=summary, **options)
 
     def settle(self, build: Callable[[], SimulatedBound]) -> SimulatedBound:
         """Move to the minimum of a loss. A free mass is fixed at 1 if it would be above that."""

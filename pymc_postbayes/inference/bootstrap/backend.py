@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.pytensorf import resolve_backend_compile_kwargs
 from pytensor.graph.replace import vectorize_graph
 
 from pymc_postbayes.core.minimise import Evaluate
@@ -16,7 +15,8 @@ from pymc_postbayes.core.rows import PairedRows
 from pymc_postbayes.graphs.calculus import derivative, simplify
 from pymc_postbayes.graphs.walk import inline, rebuild
 
-BACKENDS = ("jax", "numba", "c")
+_MODES = {"jax": "JAX", "numba": "NUMBA", "c": "CVM"}
+BACKENDS = tuple(_MODES)
 _RUNNING = threading.Lock()  # a compiled function keeps its arrays in storage of its own
 
 
@@ -77,5 +77,5 @@ class CompiledEngine:
             [value, derivative(value, batched[0])],
             trust_input=True,
             on_unused_input="ignore",
-            **resolve_backend_compile_kwargs(self.backend, None),
+            mode=_MODES[self.backend],
         )

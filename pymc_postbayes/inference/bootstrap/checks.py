@@ -62,7 +62,7 @@ def check_identified(
     objective = problem.mean
     value, gradient = objective.value_and_gradient(mode.theta[None])
     slope = gradient[0] @ factor
-    if slope.any() and not any(term.kinked for term in problem.terms):
+    if slope.any() and not problem.is_kinked:
         step = -factor @ slope / np.linalg.norm(slope)
         if objective.value((mode.theta + step)[None]) < value + 1e-6:
             raise ValueError(

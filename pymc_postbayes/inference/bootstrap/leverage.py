@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_postbayes.core.minimise import inverse_root
-from pymc_postbayes.core.whole import WholeTerm
 from pymc_postbayes.inference.bootstrap.problem import Problem
 from pymc_postbayes.inference.bootstrap.units import Units
 
@@ -17,7 +16,7 @@ _STEP = 0.05  # sds
 @np.errstate(all="ignore")
 def steady_deciders(problem: Problem, theta: np.ndarray, factor: np.ndarray) -> Problem:
     """Stop reweighting the units that decide their own fit, and so have no residual to show."""
-    if problem.pool or any(t.kinked or isinstance(t, WholeTerm) for t in problem.terms):
+    if problem.pool or problem.is_local or problem.is_kinked:
         return problem
     marked = []
     for units in problem.units:
@@ -39,7 +38,7 @@ def unseen_variance(
     """Return the gradient's variance under the model, for steady units and constant counts."""
     unseen = np.zeros_like(curvature)
     weights: dict = {}
-    is_discrete = all(term.discrete and not isinstance(term, WholeTerm) for term in problem.terms)
+    is_discrete = all(term.discrete for term in problem.terms) and not problem.is_local
     for units in problem.units:
         shares = units.sizes * np.isin(np.arange(len(units.sizes)), units.steady)
         weights |= {term: units.on_rows(term, shares) for term in units.members}

@@ -17,6 +17,7 @@ _STARTS, _MAX_RIVALS = 24, 8
 _POLISHES, _MAX_DEAD_ENDS = 5, 3
 _SCANS, _SCAN_POINTS = 6, 150
 _TRIALS = 48  # weight vectors under which two minima are compared
+_MANY_NODES = 50  # numbers worked on for each row, as in a sum over pairs of nodes
 _PATH = np.array([0.1, 0.3, 0.6, 1.0])
 
 
@@ -54,9 +55,10 @@ class Search:
     def run(self, first: Mode, breadth: int, rng: np.random.Generator) -> list[list[Mode]]:
         """Return the contenders, best first. Modes in one list fit every row alike."""
         seen, families, fruitless = [first], [[first]], 0
+        may_skip = self._is_linear or (self._is_costly and breadth == 1)
         for k in range(3 * breadth):
             modes = [mode for family in families for mode in family]
-            found = self._descend(modes[k % len(modes)], seen, rng)
+            found = self._descend(modes[k % len(modes)], seen, may_skip, rng)
             seen += found
             families = self._contenders([*modes, *found], first)
             is_fruitful = any(mode in found for family in families for mode in family)
@@ -66,11 +68,13 @@ class Search:
                 break
         return families
 
-    def _descend(self, origin: Mode, known: Sequence[Mode], rng: np.random.Generator) -> list[Mode]:
+    def _descend(
+        self, origin: Mode, known: Sequence[Mode], may_skip: bool, rng: np.random.Generator
+    ) -> list[Mode]:
         """Return the new modes that starts around one mode lead to."""
         objective = self.problem.mean
         inside = replace(objective, log_priors=self.densities, prior_weight=1.0)
-        if self._is_linear and self._rises_steadily(origin, rng):
+        if may_skip and self._rises_steadily(origin, rng):
             return []
         # A first descent may have run to the end of a range.
         both = np.array([origin.theta, self.parameters.probe])
@@ -115,6 +119,10 @@ class Search:
             and all(predictor.affine for predictor in term.predictors.values())
             for term in self.problem.terms
         )
+
+    @property
+    def _is_costly(self) -> bool:
+        return self.problem.n_entries > _MANY_NODES * sum(t.n_rows for t in self.problem.terms)
 
     @property
     def _widest_gap(self) -> float:
@@ -178,7 +186,7 @@ class Search:
 
     def _is_proper(self, mode: Mode, origin: Mode) -> bool:
         """Refuse a saddle, a plateau, and a mixture component that has shrunk onto a few rows."""
-        is_settled = mode.converged or any(term.kinked for term in self.problem.terms)
+        is_settled = mode.converged or self.problem.is_kinked
         if not (is_settled and np.isfinite(mode.value + mode.factor.sum())):
             return False
         steps = np.sqrt(self.variance) * np.vstack([mode.factor.T, -mode.factor.T])

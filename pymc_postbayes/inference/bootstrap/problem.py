@@ -85,6 +85,14 @@ class Problem:
         return [term for units in self.units for term in units.members]
 
     @property
+    def is_kinked(self) -> bool:
+        return any(term.kinked for term in self.terms)
+
+    @property
+    def is_local(self) -> bool:
+        return any(bound.is_local for bound in self.bounds)
+
+    @property
     def n_units(self) -> float:
         """How many independent units there are, pseudo-samples included."""
         return sum(units.total + units.alpha for units in self.units)
@@ -128,6 +136,7 @@ class Problem:
         inputs = {
             slot: values
             for bound in self.bounds
+            if not self.centrings
             for slot, values in bound.resample(weights[bound.term], rng).items()
         }
         parts.append((replace(self.objective, weights=weights, inputs=inputs), 1))
@@ -167,9 +176,11 @@ def _centred(posterior: Posterior, alpha: float, bases: Mapping[str, Any]) -> Pr
                 f"The base of '{term.name}' gives values at which its loss is not finite. Choose "
                 f"one whose values a {term.family} can take."
             )
-    return Problem(
-        Objective(losses, posterior.penalties), posterior.start, units, (), (), centrings, pool
+    objective, bounds = (
+        Objective(losses, posterior.penalties),
+        [r.bound for r in posterior.resolved],
     )
+    return Problem(objective, posterior.start, units, bounds, (), centrings, pool)
 
 
 def _on_pseudo_samples(

@@ -12,7 +12,6 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.minimise import Evaluate, Solution, minimise
 from pymc_postbayes.core.parameters import ThetaFunction
-from pymc_postbayes.core.whole import WholeTerm
 from pymc_postbayes.inference.bootstrap import checks
 from pymc_postbayes.inference.bootstrap.backend import CompiledEngine
 from pymc_postbayes.inference.bootstrap.leverage import steady_deciders
@@ -65,9 +64,7 @@ class Solver:
 
         problem = problem.fused() if is_long else problem
         solver = cls._around(problem, problem.start, settings, chunk_size, blocks)
-        # A simulator has had a search of its own, and its loss holds only near that fit.
-        is_searched = any(isinstance(term, WholeTerm) for term in posterior.terms)
-        if not is_searched and (settings.restarts or not posterior.initvals):
+        if not problem.is_local and (settings.restarts or not posterior.initvals):
             free = problem
             if problem.guards:
                 free = Problem.of(posterior, settings.alpha, settings.bases, is_guarded=False)
@@ -180,7 +177,7 @@ class Solver:
         self, batch: Evaluate, noise: np.ndarray, mode: Mode, which: np.ndarray, rng: Any
     ) -> Solution:
         """Solve some of a batch's draws from one mode, and retry those that do not converge."""
-        is_kinked = any(term.kinked for term in self.problem.terms)
+        is_kinked = self.problem.is_kinked
         tolerance = self.tolerance**2 * self.variance * (_KINKED_CAUTION if is_kinked else 1)
         budget = _max_evaluations(len(mode.theta))
 
