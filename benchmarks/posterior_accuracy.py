@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 import pymc_postbayes as pb
 from benchmarks.common import design, flat_draws, header, random_intercepts, regression, row
 from pymc_postbayes.core.minimise import inverse_root
-from pymc_postbayes.model.observations import build_posterior, find_observations, with_losses
+from pymc_postbayes.model.observations import build_posterior, with_losses
 
 # Each case returns a model, the true values, and the standard fit to the clean rows.
 
@@ -77,7 +77,7 @@ def resampled(model, loss):
 
 def by_importance(model, loss):
     """Draw from the posterior that NUTS would, without compiling it anew for each data set."""
-    posterior = build_posterior(model, with_losses(find_observations(model), loss, None, None))
+    posterior = build_posterior(model, with_losses(model, loss, None, None))
     objective, rng = posterior.objective(), np.random.default_rng(0)
     mode = objective.descend(posterior.start).theta[0]
     factor = inverse_root(objective.hessian(mode))

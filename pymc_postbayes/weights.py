@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.core.inputs import as_floats, check_alignment, first, positive
 
 __all__ = ["IMQ", "Constant", "Mahalanobis", "Masked", "Plateau", "ScoreMatching", "Threshold"]
 
@@ -71,11 +71,15 @@ class IMQ:
     c: Any = 1.0
 
     def __post_init__(self) -> None:
+        check_alignment(centre=self.centre, c=self.c)
         for name in ("centre", "c"):
             value = as_floats(getattr(self, name), f"IMQ's {name}")
-            if not np.isfinite(value).all() or (name == "c" and (value <= 0).any()):
+            is_bad = ~np.isfinite(value) | (name == "c") & (value <= 0)
+            if is_bad.any():
+                where = f" at position {first(is_bad)}" if value.ndim else ""
                 raise ValueError(
-                    f"IMQ needs a finite centre and a positive c, but {name} is {value}."
+                    f"IMQ needs a finite centre and a positive c, but {name} is "
+                    f"{value[is_bad][0]}{where}."
                 )
             value.flags.writeable = False
             object.__setattr__(self, name, value if value.ndim else float(value))

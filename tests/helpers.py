@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 import pymc_postbayes as pb
-from pymc_postbayes.model.observations import build_posterior, find_observations, with_losses
+from pymc_postbayes.model.observations import build_posterior, with_losses
 
 sample = partial(pb.sample, random_seed=1, progressbar=False)
 bootstrap = partial(pb.sample_bootstrap, random_seed=1, progressbar=False)
@@ -56,7 +56,7 @@ def loss_rows(model, name="y", **point):
 
 
 def posterior_of(model, loss):
-    return build_posterior(model, with_losses(find_observations(model), loss, None, None))
+    return build_posterior(model, with_losses(model, loss, None, None))
 
 
 def laplace(model, loss):

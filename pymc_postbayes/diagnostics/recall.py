@@ -105,7 +105,7 @@ def _ordinary(observation: Observation) -> Observation:
 def _unrecorded(fit: xr.DataTree, found: Sequence[Observation], loss: Any) -> list[Observation]:
     """Read a result of PyMC's own samplers, in which data under a loss are not observed."""
     observations = []
-    for each in assign(found, loss, None, None):
+    for each in assign(found, loss, None):
         if stored_data(fit, each.name) is not None and each.recipe.is_distribution:
             each = _ordinary(each)
         elif each.loss is None and "sample_stats" in fit.children:

@@ -17,7 +17,7 @@ from pymc_postbayes.inference.result import Result
 from pymc_postbayes.inference.sequential import recall
 from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.model.dims import plain_model
-from pymc_postbayes.model.observations import build_posterior, find_observations, with_losses
+from pymc_postbayes.model.observations import build_posterior, with_losses
 from pymc_postbayes.model.rewrite import as_model
 
 
@@ -92,7 +92,7 @@ def sample(
         )
     draws, chains = count(draws, "draws"), count(4 if chains is None else chains, "chains")
     model, rng = plain_model(model), get_random_generator(random_seed)
-    observations = with_losses(find_observations(model), loss, learning_rate, frequency_weights)
+    observations = with_losses(model, loss, learning_rate, frequency_weights)
     first_initvals = initvals if initvals is None or isinstance(initvals, Mapping) else initvals[0]
     posterior = build_posterior(model, observations, first_initvals, recall(previous))
     result = Result(posterior, var_names)

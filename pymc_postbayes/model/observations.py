@@ -18,9 +18,10 @@ from pymc_postbayes.calibration.posterior import Earlier, Posterior
 from pymc_postbayes.core.inputs import as_counts, first, positive
 from pymc_postbayes.core.recipe import Observation, distribution_recipe
 from pymc_postbayes.graphs.program import evaluate
-from pymc_postbayes.graphs.walk import operation, unwrap
+from pymc_postbayes.graphs.walk import is_random, operation, unwrap
 from pymc_postbayes.losses.base import Loss
 from pymc_postbayes.losses.log_loss import LogLoss, OwnLoss
+from pymc_postbayes.model.labels import on_dims
 from pymc_postbayes.model.marker import read_marker
 
 
@@ -30,9 +31,7 @@ def find_observations(model: pm.Model) -> list[Observation]:
     return [*(_read_observed(rv, model) for rv in model.observed_RVs), *filter(None, markers)]
 
 
-def assign(
-    observations: Sequence[Observation], loss: Any, learning_rate: Any, frequency_weights: Any
-) -> list[Observation]:
+def assign(observations: Sequence[Observation], loss: Any, learning_rate: Any) -> list[Observation]:
     """Apply arguments that are one value for all terms, or a mapping from names to values."""
     names = [each.name for each in observations]
     if not names:
@@ -42,7 +41,6 @@ def assign(
         )
     losses = by_name(loss, names, "loss")
     rates = by_name(learning_rate, names, "learning_rate")
-    counts = by_name(frequency_weights, names, "frequency_weights")
     assigned = []
     for each in observations:
         name = each.name
@@ -53,8 +51,6 @@ def assign(
             # A rate is in the units of the loss that it was declared with.
             kept = each.learning_rate if losses[name] == each.loss else None
             each = replace(each, loss=losses[name], learning_rate=kept)
-        if counts[name] is not None:
-            each = replace(each, counts=as_counts(counts[name], name))
         assigned.append(
             replace(
                 each,
@@ -67,10 +63,10 @@ def assign(
 
 
 def with_losses(
-    observations: Sequence[Observation], loss: Any, learning_rate: Any, frequency_weights: Any
+    model: pm.Model, loss: Any, learning_rate: Any, frequency_weights: Any
 ) -> list[Observation]:
     """Return the terms that have a loss once the arguments are applied. There must be some."""
-    assigned = assign(observations, loss, learning_rate, frequency_weights)
+    assigned = assign(find_observations(model), loss, learning_rate)
     if all(each.loss is None for each in assigned):
         raise ValueError(
             "The model has no loss, so its posterior would be the ordinary one. Pass loss=pb.WSM() "
@@ -78,7 +74,7 @@ def with_losses(
         )
     weighed = [
         each
-        for each in assigned
+        for each in with_counts(assigned, frequency_weights, model)
         if (each.loss, each.learning_rate) != (None, None) or each.counts is not None
     ]
     return [replace(each, loss=each.loss or LogLoss()) for each in weighed]
@@ -90,12 +86,22 @@ def with_default_rate(observation: Observation) -> Observation:
     return replace(observation, learning_rate=observation.loss.default_rate)
 
 
+def with_counts(
+    observations: Sequence[Observation], frequency_weights: Any, model: pm.Model
+) -> list[Observation]:
+    given = _by_row(frequency_weights, observations, model, "frequency_weights")
+    return [
+        replace(each, counts=as_counts(given.get(each.name, each.counts), each.name))
+        for each in observations
+    ]
+
+
 def with_groups(
     observations: Sequence[Observation], groups: Any, model: pm.Model
 ) -> list[Observation]:
     """Number the groups of all terms together, so that one label is one cluster in all of them."""
-    given = by_name(groups, [each.name for each in observations], "groups")
-    labels = {name: _labels(x, name, model) for name, x in given.items() if x is not None}
+    given = _by_row(groups, observations, model, "groups")
+    labels = {name: _labels(x) for name, x in given.items()}
     if not labels:
         return list(observations)
     codes = pd.factorize(np.concatenate([x.ravel().astype(object) for x in labels.values()]))[0]
@@ -112,15 +118,36 @@ def with_groups(
     return [replace(each, groups=numbered.get(each.name)) for each in observations]
 
 
-def _labels(groups: Any, name: str, model: pm.Model) -> np.ndarray:
-    if isinstance(groups, str):
-        if groups not in [var.name for var in model.data_vars]:
+def _by_row(
+    argument: Any, observations: Sequence[Observation], model: pm.Model, what: str
+) -> dict[str, Any]:
+    """Return an argument that has an entry for each row, for each term that is given one."""
+    given = by_name(argument, [each.name for each in observations], what)
+    return {
+        each.name: _entries(given[each.name], each, model, what)
+        for each in observations
+        if given[each.name] is not None
+    }
+
+
+def _entries(given: Any, observation: Observation, model: pm.Model, what: str) -> Any:
+    """Read an array, a pm.Data or the name of one."""
+    if isinstance(given, str):
+        if given not in [var.name for var in model.data_vars]:
             raise ValueError(
-                f"The groups of '{name}' are '{groups}', which is no pm.Data of the model. Pass "
-                "the name of one, or an array with a label for each row."
+                f"The {what} of '{observation.name}' are '{given}', which is no pm.Data of the "
+                "model. Pass the name of one, or an array with an entry for each row."
             )
-        groups = model[groups]
-    given = np.ma.asarray(evaluate(groups) if isinstance(groups, Variable) else groups)
+        given = model[given]
+    if not isinstance(given, Variable):
+        return on_dims(given, observation.dims, model, what)
+    if is_random(given):
+        raise ValueError(f"The {what} of '{observation.name}' depend on a random variable.")
+    return evaluate(given)
+
+
+def _labels(groups: Any) -> np.ndarray:
+    given = np.ma.asarray(groups)
     labels = np.where(np.ma.getmaskarray(given), np.array(None), given.data)
     return labels[:, 0] if labels.shape[1:] == (1,) else labels
 

@@ -8,12 +8,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_postbayes.core.inputs import Rate, as_counts, as_floats
+from pymc_postbayes.core.inputs import Rate, as_counts, as_floats, check_alignment
 from pymc_postbayes.core.recipe import Observation, distribution_recipe, loss_recipe
 from pymc_postbayes.graphs.program import evaluate
 from pymc_postbayes.losses.base import Loss
 from pymc_postbayes.losses.log_loss import OwnLoss
 from pymc_postbayes.model.dims import has_named_axes
+from pymc_postbayes.model.labels import on_dims
 from pymc_postbayes.model.marker import build_marker, read_marker
 from pymc_postbayes.model.observations import build_posterior, check_loss, check_rate
 
@@ -82,6 +83,11 @@ def Potential(
             f"'{full_name}' is in a model that uses pymc.dims, where PyMC cannot differentiate a "
             "Potential. Observe it as usual, and pass the loss to pb.sample or pb.generalise."
         )
+    if dims is not None:
+        dims = (dims,) if isinstance(dims, str) else tuple(dims)
+    observed = on_dims(observed, dims, model, "observed")
+    frequency_weights = on_dims(frequency_weights, dims, model, "frequency_weights")
+    check_alignment(observed=observed, frequency_weights=frequency_weights)
     data = _as_data(observed, full_name, root)
     if dist is None and callable(loss) and not isinstance(loss, type):
         recipe, arguments = loss_recipe(loss, data, full_name)
@@ -90,7 +96,6 @@ def Potential(
         check_loss(loss, full_name, dist is not None)
         recipe, arguments = distribution_recipe(_checked(dist, full_name, root), root.basic_RVs)
     if dims is not None:
-        dims = (dims,) if isinstance(dims, str) else tuple(dims)
         _declare_dims(dims, data, full_name, model)
     rate = None if learning_rate is None else check_rate(learning_rate, full_name)
     counts = as_counts(frequency_weights, full_name)

@@ -58,7 +58,7 @@ def generalise(
     [y_loss]
     """
     model = plain_model(model)
-    observations = with_losses(find_observations(model), loss, learning_rate, frequency_weights)
+    observations = with_losses(model, loss, learning_rate, frequency_weights)
     return as_model(build_posterior(model, observations))
 
 

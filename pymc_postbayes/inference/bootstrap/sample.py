@@ -13,7 +13,7 @@ import pymc as pm
 import xarray as xr
 from pymc.util import get_random_generator
 
-from pymc_postbayes.core.inputs import count, positive
+from pymc_postbayes.core.inputs import count, positive, zero_or_positive
 from pymc_postbayes.inference.bootstrap.backend import BACKENDS
 from pymc_postbayes.inference.bootstrap.schedule import check_executor, solve_all
 from pymc_postbayes.inference.bootstrap.solver import Settings, Solver
@@ -26,6 +26,7 @@ from pymc_postbayes.model.observations import (
     build_posterior,
     by_name,
     find_observations,
+    with_counts,
     with_groups,
 )
 
@@ -122,15 +123,16 @@ def sample_bootstrap(
     cores = min(os.cpu_count() or 1, 4) if cores is None else count(cores, "cores")
     _check_choices(restarts, backend, executor)
     model, rng = plain_model(model), get_random_generator(random_seed)
-    observations = assign(find_observations(model), loss, None, frequency_weights)
+    observations = assign(find_observations(model), loss, None)
+    observations = with_counts(observations, frequency_weights, model)
     observations = [replace(each, loss=each.loss or LogLoss()) for each in observations]
     settings = Settings(
         chains * draws,
-        _zero_or_positive(alpha, "alpha"),
+        zero_or_positive(alpha, "alpha"),
         {each.name: base for each in observations}
         if isinstance(base, xr.DataTree)
         else by_name(base, [each.name for each in observations], "base"),
-        _zero_or_positive(prior_weight, "prior_weight", "auto"),
+        zero_or_positive(prior_weight, "prior_weight", "auto"),
         restarts,
         positive(tolerance, "tolerance"),
         backend,
@@ -158,11 +160,6 @@ def sample_bootstrap(
         "prior_weight": solver.prior_weights or 0.0,
     }
     return result.complete(tree, "bootstrap", solver.optimum, rng, **attrs)
-
-
-def _zero_or_positive(value: Any, what: str, alternative: str | None = None) -> Any:
-    is_zero = not isinstance(value, str) and np.ndim(value) == 0 and value == 0
-    return 0.0 if is_zero else positive(value, f"{what}, unless it is 0,", alternative)
 
 
 def _check_choices(restarts: Any, backend: Any, executor: Any) -> None:
