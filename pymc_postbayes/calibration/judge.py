@@ -1,5 +1,6 @@
 """Judging each row of one term against a fit to the others."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from scipy import special
 
 from pymc_postbayes.core.density import Density
 from pymc_postbayes.core.minimise import minimise
+from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.profile import At, Profile, Reference, default_power
 from pymc_postbayes.core.rows import Rows
@@ -120,7 +122,7 @@ class Judge:
         share = self.slack if self.live.size > 1 else 1 / np.maximum(self.slack, 0.5)
         self.tightness = self._match_tightness(share * deviance)
         power = self.tightness * share
-        width = self._width(at) / np.sqrt(self.tightness)
+        width = self._width(at, self.profile) / np.sqrt(self.tightness)
         keep = self.is_plausible(power * deviance)
         # However small its weight, a rejected row with enough leverage would rule the fit.
         trust = np.where(keep > 0, 1, self.slack)
@@ -260,9 +262,9 @@ class Judge:
                 break
         return tightness
 
-    def _width(self, at: At) -> np.ndarray:
+    def _width(self, at: At, profile: Profile | None = None) -> np.ndarray:
         if self.term.event_size == 1 and (self.by_row or not self.density.is_identical):
-            return Profile.find(self.density, at, self.profile).width
+            return (profile or Profile.find(self.density, at, self.profile)).width
         kept = (self.density.z - self._modes)[self.weights > 0]
         return np.atleast_1d(kept.std(axis=0))
 
@@ -282,3 +284,11 @@ class Judge:
         )
         self._modes = np.where(solution.converged[:, None], solution.theta, self._modes)
         return -solution.value
+
+
+def fit_to_kept(
+    rest: Objective, judges: Sequence[Judge], theta: np.ndarray, is_rough: bool = False
+) -> Objective:
+    """Return what a pilot minimises near θ: the `rest`, and the losses of the kept rows."""
+    losses = [*rest.losses, *((judge.term, judge.loss(theta, is_rough)) for judge in judges)]
+    return replace(rest, losses=losses).weighted({judge.term: judge.weights for judge in judges})

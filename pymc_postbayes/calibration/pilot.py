@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_postbayes.calibration.bulk import BulkSearch
 from pymc_postbayes.calibration.checks import check_fit, refuse_jumps
-from pymc_postbayes.calibration.judge import Judge
+from pymc_postbayes.calibration.judge import Judge, fit_to_kept
 from pymc_postbayes.calibration.roles import MAX_SCALE_SIZE, Hierarchy
-from pymc_postbayes.calibration.start import bulk_rows
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters, positions
@@ -17,10 +17,7 @@ from pymc_postbayes.core.predictor import dense
 from pymc_postbayes.core.profile import default_power
 
 _MAX_ROUNDS, _MAX_EXCHANGES, _MAX_CANDIDATES = 30, 20, 40
-_START_SPREADS = (1e-7, 0.5, 0.02, 0.5, 0.02, 0.5)  # in prior sds
 _FEW_ROWS = 12
-_MIXTURE_CUTOFF = 100  # robust sds
-_OUTLIER_COST = 5.5  # nats above a typical row, when starts are compared
 _UNCERTAIN = 0.15  # a fitted value's variance, in units of the noise, at which one row can move it
 
 
@@ -52,51 +49,15 @@ class Pilot:
         self._outer = np.unique(positions(outer))
         self._inner = np.setdiff1d(np.arange(parameters.size), self._outer)
 
-    @np.errstate(all="ignore")
     def start(self, theta: np.ndarray) -> None:
         """Fit the bulk of the rows, with latent effects held at their prior means."""
         if self.rest.quadratics:  # earlier data have already found the bulk
             self.theta = self.rest.descend(theta, self._inner, 1e-3).theta[0]
-            for judge in self.judges:
-                judge.keep = np.zeros(judge.term.n_rows)
-            return
-        fixed = positions([*self.hierarchy.latent, *self.hierarchy.scales])
-        moving = np.setdiff1d(np.arange(len(theta)), fixed)
-        free = [block for block in self.parameters.blocks if block.index[0] in moving]
-        is_linear = not any(map(_is_mixture, self.judges)) and all(
-            predictor.function.degree(free) <= 1
-            for judge in self.judges
-            for predictor in judge.density.rows.predictors
-            if judge.term.varies_by_row(predictor)
-        )
-        if is_linear:
-            self.theta = theta
-            self._fit_bulk(moving, self.parameters.probe)
-            return
-        self._start_from_many(theta, moving)
-
-    def _start_from_many(self, theta: np.ndarray, moving: np.ndarray) -> None:
-        """Try several starts, for a model that is not linear in its free variables."""
-        rng, outcomes, losses = np.random.default_rng(0), [], []
-        sds = np.nan_to_num(replace(self.rest, losses=()).sds(self.parameters.initial), posinf=1)
-        for spread in _START_SPREADS:
-            self.theta = theta.copy()
-            self.theta[moving] += (rng.normal(size=len(sds)) * sds * spread)[moving]
-            self._fit_bulk(moving, None)
-            for _ in range(2):
-                self._fit_bulk(moving, self.theta)
-            outcomes.append((self.theta, [judge.keep for judge in self.judges]))
-            losses.append(self._row_losses())
-            if any(map(_is_mixture, self.judges)):
-                # What looks like outliers to a regression may be a component of a mixture.
-                self._fit_bulk(moving, None, cutoff=_MIXTURE_CUTOFF)
-                outcomes.append((self.theta, [judge.keep for judge in self.judges]))
-                losses.append(self._row_losses())
-        scores = self.rest.value(np.array([outcome[0] for outcome in outcomes]))
-        for judge, rows in zip(self.judges, map(np.array, zip(*losses, strict=True)), strict=True):
-            ceiling = np.median(rows, axis=1).min() + _OUTLIER_COST * np.sqrt(judge.term.event_size)
-            scores += np.minimum(rows, ceiling) @ judge.term.counts
-        self.theta, keeps = outcomes[np.argmin(np.nan_to_num(scores, nan=np.inf))]
+            keeps = [np.zeros(judge.term.n_rows) for judge in self.judges]
+        else:
+            self.theta, keeps = BulkSearch(
+                self.parameters, self.judges, self.rest, self.hierarchy
+            ).run(theta)
         for judge, keep in zip(self.judges, keeps, strict=True):
             judge.keep = keep
 
@@ -131,37 +92,7 @@ class Pilot:
             warnings.warn(message, stacklevel=2)
 
     def objective(self, is_rough: bool = False) -> Objective:
-        losses = [*self.rest.losses, *((j.term, j.loss(self.theta, is_rough)) for j in self.judges)]
-        return replace(self.rest, losses=losses).weighted({j.term: j.weights for j in self.judges})
-
-    def _fit_bulk(
-        self, moving: np.ndarray, linearised_at: np.ndarray | None, cutoff: float | None = None
-    ) -> None:
-        for judge in self.judges:
-            judge.keep = bulk_rows(judge, linearised_at, self.hierarchy.latent, cutoff)
-        if all(judge.density.normalised for judge in self.judges):
-            self.theta = self.objective().descend(self.theta, moving, 1e-3).theta[0]
-            return
-        # Score matching takes its units from the fit, so it is repeated until they settle.
-        for repeat in range(4):
-            solution = self.objective(is_rough=not repeat).descend(self.theta, moving, 0.01)
-            before, self.theta = self.theta, solution.theta[0]
-            if all(judge.term.discrete for judge in self.judges) or np.allclose(
-                before, self.theta, 0.01, 0
-            ):
-                break
-
-    def _row_losses(self) -> list[np.ndarray]:
-        """Return each row's negative log-density, or roughly that where it has no normaliser."""
-        found = []
-        for judge in self.judges:
-            at = judge.term.at(self.theta)
-            if judge.density.normalised:
-                losses = -judge.density.rows.values(at)[0]
-            else:
-                losses = judge.deviance(at)[1] + np.log(judge.profile.width if judge.profile else 1)
-            found.append(np.nan_to_num(losses, nan=1e300))
-        return found
+        return fit_to_kept(self.rest, self.judges, self.theta, is_rough)
 
     def _settle(self) -> None:
         factor = None
@@ -283,8 +214,3 @@ class Pilot:
             judge.profile = profile
             total += judge.term.counts @ np.exp(-power * judge.tightness * deviance) / power
         return total if np.isfinite(total) else -np.inf
-
-
-def _is_mixture(judge: Judge) -> bool:
-    """Say whether scalar rows have a normalised density that sums over components or categories."""
-    return judge.density.normalised and judge.term.event_size == 1 and not judge.by_row

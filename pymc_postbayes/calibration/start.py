@@ -12,7 +12,7 @@ from pymc_postbayes.core.parameters import Block, positions
 from pymc_postbayes.core.trimmed import remoteness, standardised_residuals
 from pymc_postbayes.losses.base import Bound
 
-_CUTOFF = 2.7
+CUTOFF = 2.7
 _LENIENT_CUTOFF = 8  # for flexible densities, whose minor modes are no outliers
 
 
@@ -30,7 +30,7 @@ def bulk_rows(
         response = np.log(response - min(response.min(), 0) + 0.5)
     is_flexible = theta is None or (not term.elementwise and term.event_size == 1)
     if cutoff is None or term.elementwise:
-        cutoff = _LENIENT_CUTOFF if is_flexible else _CUTOFF + np.log(term.event_size) / 2
+        cutoff = _LENIENT_CUTOFF if is_flexible else CUTOFF + np.log(term.event_size) / 2
     scales = [each for each in judge.held if judge.by_row and each.size > 1]
     noise_design = None
     if scales and theta is not None and not term.discrete:
@@ -45,7 +45,7 @@ def bulk_rows(
         if term.discrete:  # small counts are tied and skewed, so only a large one can stand out
             near |= np.abs(density.z - np.median(density.z)) < 5
             # Binary rows can mislead only through remote covariates. They return if they fit.
-            near &= remoteness(design) < _CUTOFF + 1
+            near &= remoteness(design) < CUTOFF + 1
         keep &= near
     return keep * 1.0
 
@@ -60,7 +60,7 @@ def own_loss_start(bound: Bound, theta: np.ndarray, hierarchy: Hierarchy) -> np.
     for slot, predictor in term.predictors.items() if term.elementwise else ():
         design = regressors(term, term.parameters.probe, hierarchy.latent, 0)
         residuals = standardised_residuals(design, term.values, term.counts)
-        near = np.abs(residuals) < _CUTOFF
+        near = np.abs(residuals) < CUTOFF
         squares = Bound(term, (term.y - slot) ** 2).rows(1e6 / (np.var(term.values[near]) or 1.0))
         # Between two clusters of equal size, a trimmed fit is near neither.
         for keep in (near, near & (residuals < np.median(residuals))):

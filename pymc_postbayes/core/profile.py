@@ -25,6 +25,7 @@ def locate_peak(
     Each step fits a parabola through three points one width apart, which needs no derivatives, is
     exact for a Gaussian, and passes over kinks. `whole` keeps the points on the integers.
     """
+    refinements = np.zeros(1, int)
     with np.errstate(all="ignore"):
         for _ in range(200):
             left, middle, right = log_density(centre + width * _STENCIL)
@@ -46,6 +47,9 @@ def locate_peak(
                 )
             else:
                 done = inside & (np.abs(shift) < 0.02) & (np.abs(factor - 1) < 0.02)
+            # Rounding, a kink or an end of the support can make the stencil swing about the peak.
+            refinements = refinements + (inside & (factor < 4))
+            done = done | (inside & (refinements > (4 if whole else 30)))
             if done.all():
                 break
             centre, width = np.where(done, centre, new_centre), np.where(done, width, new_width)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from itertools import compress, zip_longest
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pymc_postbayes.core.parameters import Block, Parameters
 from pymc_postbayes.core.predictor import Matrix, Predictor, dense
-from pymc_postbayes.core.sums import add_gram, weighted, weighted_sum
+from pymc_postbayes.core.sums import add_gram, batches, weighted, weighted_sum
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
@@ -267,6 +267,7 @@ class Rows:
             parts.append((predictor.index, scaled @ predictor.jacobian(theta)))
         return parts
 
+    @np.errstate(all="ignore")
     def _differences(
         self, at: Mapping[Predictor, np.ndarray], tangents: list[np.ndarray], weights: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -275,34 +276,30 @@ class Rows:
         Second derivatives of a loss on arrays make graphs that take minutes to derive. The steps
         are refined to a small fraction of the distance over which the rows' losses change.
         """
-        x = self._arguments(at)
+        x, size = self._arguments(at), len(tangents[0])
 
-        def difference(direction: list[np.ndarray], step: float) -> list[np.ndarray]:
-            ahead, behind = (
-                self._function.value_and_pullback(
-                    *(a + sign * step * t for a, t in zip_longest(x, direction, fillvalue=0)),
-                    cotangent=weights,
-                )
-                for sign in (1, -1)
-            )
-            return [(a - b)[0] / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+        def difference(chosen: np.ndarray) -> list[np.ndarray]:
+            step, half = steps[chosen, None], len(chosen)
+            moves = [np.r_[step * t[chosen], -step * t[chosen]] for t in tangents]
+            moved = [*map(np.add, x, moves), *x[len(moves) :]]
+            found = self._function.value_and_pullback(*moved, cotangent=weights)
+            return [(a[:half] - a[half:]) / (2 * step) for a in found]
 
-        found, is_quadratic = [], degree(self.expression, dict.fromkeys(self.slots, 1)) <= 2
-        for direction in map(list, zip(*tangents, strict=True)):
-            step = 1.0 if is_quadratic else 1e-4
-            for _ in range(6):
-                with np.errstate(all="ignore"):
-                    parts = difference(direction, step)
-                    bend = abs(sum(t @ part for t, part in zip(direction, parts[1:], strict=False)))
-                    # The distance over which a typical row's slope changes by its own size.
-                    wanted = 1e-4 * weighted_sum(np.abs(parts[0]), weights[0]) / bend
-                if not np.isfinite(bend):
-                    wanted = step / 1e3
-                if is_quadratic or not 0 < wanted < np.inf or 0.03 < wanted / step < 30:
-                    break
-                step = wanted
-            found.append(parts)
-        rows, *slopes = map(np.array, zip(*found, strict=True))
+        is_quadratic = degree(self.expression, dict.fromkeys(self.slots, 1)) <= 2
+        steps, pending = np.full(size, 1.0 if is_quadratic else 1e-4), np.arange(size)
+        rows, *slopes = results = [np.empty((size, a.shape[1])) for a in (weights, *tangents)]
+        entries = max(self.work, *(column.value.size for column in self.columns.values()))
+        for _ in range(1 if is_quadratic else 6):
+            for chosen in batches(pending, 2 * entries):
+                for whole, part in zip(results, difference(chosen), strict=True):
+                    whole[chosen] = part
+            bend = np.abs(sum(map(np.vecdot, tangents, slopes)))
+            # The distance over which a typical row's slope changes by its own size.
+            wanted = 1e-4 * weighted_sum(np.abs(rows), weights[0]) / bend
+            wanted = np.where(np.isfinite(bend), wanted, steps / 1e3)
+            is_off = np.abs(np.log(wanted / steps)) > np.log(30)
+            pending = np.flatnonzero(is_off & (wanted > 0) & np.isfinite(wanted))
+            steps[pending] = wanted[pending]
         return rows, slopes
 
     def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:

@@ -6,6 +6,14 @@ import numpy as np
 
 from pymc_postbayes.core.predictor import Predictor, gram
 
+_BATCH_ENTRIES = 2**15  # few enough for a batch's arrays to stay in the processor's cache
+
+
+def batches(items: np.ndarray, entries: int) -> list[np.ndarray]:
+    """Split items along their first axis, when each makes arrays of so many `entries`."""
+    step = max(_BATCH_ENTRIES // entries, 1)
+    return [items[start : start + step] for start in range(0, len(items), step)]
+
 
 def add_gram(
     hessian: np.ndarray,

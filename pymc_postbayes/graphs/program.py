@@ -8,7 +8,7 @@ broadcasts freely, so one scalar graph serves any number of rows, draws and quad
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +20,14 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import All, Dot, Max, Sum
+from pytensor.tensor.math import Any as AnyTrue
 from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
 
 _SHARED_STORAGE = threading.RLock()
+_SHORT_AXIS = 8
 
 
 class Step(NamedTuple):
@@ -95,23 +97,30 @@ class Program:
         known = {i: value for i, value in known.items() if i in needed}
         return Program(inputs, self.outputs, tuple(steps), known)
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def _plan(self) -> list[tuple[Any, ...]]:
         # Dropping each array after its last use lets the allocator reuse warm memory.
         last_use = {i: k for k, step in enumerate(self.steps) for i in step.reads}
         expiring: list[list[int]] = [[] for _ in self.steps]
         for i, k in last_use.items():
             if i not in self.outputs:
                 expiring[k].append(i)
-        object.__setattr__(self, "_plan", tuple(zip(self.steps, expiring, strict=True)))
+        return [(*step[:3], expired) for step, expired in zip(self.steps, expiring, strict=True)]
 
+    @np.errstate(all="ignore")
     def __call__(self, *arguments: Any) -> list[Any]:
         values = dict(self.known)
         values.update(zip(self.inputs, arguments, strict=True))
-        with np.errstate(all="ignore"):
-            for (function, reads, writes, _), expired in self._plan:  # type: ignore[attr-defined]
+        for function, reads, writes, expired in self._plan:
+            # On small arrays this loop costs as much as the arithmetic, hence the common cases.
+            if len(writes) != 1 or not 0 < len(reads) < 3:
                 values.update(zip(writes, function(*[values[i] for i in reads]), strict=True))
-                for i in expired:
-                    del values[i]
+            elif len(reads) == 2:
+                [values[writes[0]]] = function(values[reads[0]], values[reads[1]])
+            else:
+                [values[writes[0]]] = function(values[reads[0]])
+            for i in expired:
+                del values[i]
         results = [values[i] for i in self.outputs]
         return [x if isinstance(x, np.random.Generator) else np.asarray(x) for x in results]
 
@@ -168,6 +177,12 @@ _MISSING_OR_SLOW: dict[type, Any] = {
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     ps.TriGamma: lambda x: special.zeta(2, x),
 }
+_REDUCTIONS: dict[type, Any] = {
+    Sum: np.add,
+    Max: np.maximum,
+    All: np.logical_and,
+    AnyTrue: np.logical_or,
+}
 
 
 def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
@@ -181,6 +196,8 @@ def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
         )
         index: tuple[Any, ...] = (*kept, *[0] * len(op.drop), ...)
         return lambda x: (np.asarray(x).transpose(order)[index],)
+    if type(op) in _REDUCTIONS:
+        return partial(_reduce, _REDUCTIONS[type(op)], op.axis, node.outputs[0].dtype)
     if isinstance(op, Blockwise) and isinstance(op.core_op, Dot):
         return _matmul
     is_shared = node.nin > 2 and all(all(getattr(x, "broadcastable", ())) for x in node.inputs[2:])
@@ -208,6 +225,14 @@ def _elementwise(node: Apply) -> Callable[..., Sequence[Any]]:
     if promote and any(var.dtype != dtype for var in node.inputs):
         return lambda *x: (function(*[np.asarray(each, dtype) for each in x]),)
     return lambda *x: (function(*x),)
+
+
+def _reduce(ufunc: np.ufunc, axis: Any, dtype: str, x: np.ndarray) -> Sequence[Any]:
+    dtype = "float64" if dtype.startswith("float") else dtype
+    # NumPy is very slow along a short last axis, such as that of a mixture's components.
+    if axis == (np.ndim(x) - 1,) and 1 < x.shape[-1] <= _SHORT_AXIS < x.size // 100:
+        return (reduce(ufunc, np.moveaxis(x.astype(dtype, copy=False), -1, 0)),)
+    return (ufunc.reduce(x, axis, dtype),)
 
 
 def _matmul(left: np.ndarray, right: np.ndarray) -> Sequence[np.ndarray]:

@@ -1,0 +1,141 @@
+"""The search for the pilot's start: a fit to the bulk of the rows, from one point or several."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_postbayes.calibration.judge import Judge, fit_to_kept
+from pymc_postbayes.calibration.roles import Hierarchy
+from pymc_postbayes.calibration.start import CUTOFF, bulk_rows
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import Parameters, positions
+
+type Keeps = list[np.ndarray]
+
+_START_SPREADS = (1e-7, 0.5, 0.02, 0.5, 0.02, 0.5)  # in prior sds
+_MIXTURE_CUTOFF = 100  # robust sds
+_OUTLIER_COST = 5.5  # nats above a typical row, when starts are compared
+_SAME_FIT = 0.01  # nats in a row
+_TRIAL_ATTEMPTS = 7  # a component that collapses onto tied rows would take any number
+
+
+@dataclass(frozen=True)
+class _Fit:
+    theta: np.ndarray
+    keeps: Keeps
+    is_final: bool
+    """Whether fitting the same rows again would gain nothing."""
+
+
+class BulkSearch:
+    """Fits the rows that a trimmed regression keeps, with latent effects and their scales fixed."""
+
+    def __init__(
+        self, parameters: Parameters, judges: Sequence[Judge], rest: Objective, hierarchy: Hierarchy
+    ) -> None:
+        self.parameters, self.judges, self.rest = parameters, judges, rest
+        self._latent = hierarchy.latent
+        fixed = positions([*hierarchy.latent, *hierarchy.scales])
+        self._moving = np.setdiff1d(np.arange(parameters.size), fixed)
+        self._has_mixture = any(map(_is_mixture, judges))
+
+    @np.errstate(all="ignore")
+    def run(self, theta: np.ndarray) -> tuple[np.ndarray, Keeps]:
+        """Return the best θ, and for each judge the rows that it was fitted to."""
+        free = [block for block in self.parameters.blocks if block.index[0] in self._moving]
+        is_linear = not self._has_mixture and all(
+            predictor.function.degree(free) <= 1
+            for judge in self.judges
+            for predictor in judge.density.rows.predictors
+            if judge.term.varies_by_row(predictor)
+        )
+        if is_linear:
+            best = self._fit(theta, self._keeps(self.parameters.probe), 100)
+        else:
+            best = self._best(list(self._trials(theta)))
+        return best.theta, best.keeps
+
+    def _trials(self, theta: np.ndarray) -> Iterator[_Fit]:
+        """Try several starts, for a model that is not linear in its free variables."""
+        rng, moving = np.random.default_rng(0), self._moving
+        sds = np.nan_to_num(replace(self.rest, losses=()).sds(self.parameters.initial), posinf=1)
+        starts = np.tile(theta, (len(_START_SPREADS), 1))
+        starts[:, moving] += (rng.normal(size=starts.shape) * np.outer(_START_SPREADS, sds))[
+            :, moving
+        ]
+        # Remote rows may be outliers that would capture a component, or may be one themselves.
+        selections: dict[float | None, Keeps] = {None: self._keeps(None)}
+        if self._has_mixture and not _agree(strict := self._keeps(None, CUTOFF), selections[None]):
+            selections[CUTOFF] = strict
+        for cutoff, keeps in selections.items():
+            reached: list[np.ndarray] = []
+            for start in starts:
+                fit = self._fit(start, keeps)
+                losses = np.concatenate(self._row_losses(fit.theta))
+                # From a fit that an earlier start has reached, the rest would go the same way.
+                if any(np.mean(np.abs(losses - other) > _SAME_FIT) < 0.1 for other in reached):
+                    continue
+                reached.append(losses)
+                for _ in range(2):
+                    fit = self._refit(fit, self._keeps(fit.theta, cutoff))
+                yield fit
+                if self._has_mixture and cutoff is None:
+                    yield self._refit(fit, self._keeps(None, _MIXTURE_CUTOFF))
+
+    def _best(self, fits: Sequence[_Fit]) -> _Fit:
+        """Choose by the likelihood of all rows, with a fixed cost for each outlier."""
+        scores = self.rest.value(np.array([fit.theta for fit in fits]))
+        by_judge = zip(*(self._row_losses(fit.theta) for fit in fits), strict=True)
+        for judge, rows in zip(self.judges, map(np.array, by_judge), strict=True):
+            typical = np.median(rows, axis=1).min()
+            ceiling = typical + _OUTLIER_COST * np.sqrt(judge.term.event_size)
+            if _is_mixture(judge) and not judge.term.discrete:
+                # A component that sits on one repeated value has any likelihood it likes.
+                _, inverse = np.unique(judge.term.values, return_inverse=True)
+                is_tied = np.bincount(inverse, judge.term.counts)[inverse] > 1
+                rows = np.where(is_tied & (rows < typical - _OUTLIER_COST / 2), ceiling, rows)
+            scores += np.minimum(rows, ceiling) @ judge.term.counts
+        return fits[np.argmin(np.nan_to_num(scores, nan=np.inf))]
+
+    def _keeps(self, linearised_at: np.ndarray | None, cutoff: float | None = None) -> Keeps:
+        return [bulk_rows(judge, linearised_at, self._latent, cutoff) for judge in self.judges]
+
+    def _refit(self, fit: _Fit, keeps: Keeps) -> _Fit:
+        return fit if fit.is_final and _agree(keeps, fit.keeps) else self._fit(fit.theta, keeps)
+
+    def _fit(self, theta: np.ndarray, keeps: Keeps, attempts: int = _TRIAL_ATTEMPTS) -> _Fit:
+        judges, moving = self.judges, self._moving
+        for judge, keep in zip(judges, keeps, strict=True):
+            judge.keep = keep
+        if all(judge.density.normalised for judge in judges):
+            found = fit_to_kept(self.rest, judges, theta).descend(theta, moving, 1e-3, attempts)
+            return _Fit(found.theta[0], keeps, is_final=True)
+        # Score matching takes its units from the fit, so it is repeated until they settle.
+        for repeat in range(4):
+            objective = fit_to_kept(self.rest, judges, theta, is_rough=not repeat)
+            before, theta = theta, objective.descend(theta, moving, 0.01).theta[0]
+            if all(judge.term.discrete for judge in judges) or np.allclose(before, theta, 0.01, 0):
+                break
+        return _Fit(theta, keeps, is_final=False)
+
+    def _row_losses(self, theta: np.ndarray) -> list[np.ndarray]:
+        """Return each row's negative log-density, or roughly that where it has no normaliser."""
+        found = []
+        for judge in self.judges:
+            at = judge.term.at(theta)
+            if judge.density.normalised:
+                losses = -judge.density.rows.values(at)[0]
+            else:
+                losses = judge.deviance(at)[1] + np.log(judge.profile.width if judge.profile else 1)
+            found.append(np.nan_to_num(losses, nan=1e300))
+        return found
+
+
+def _agree(keeps: Keeps, others: Keeps) -> bool:
+    return all(map(np.array_equal, keeps, others))
+
+
+def _is_mixture(judge: Judge) -> bool:
+    """Say whether scalar rows have a normalised density that sums over components or categories."""
+    return judge.density.normalised and judge.term.event_size == 1 and not judge.by_row
