@@ -19,7 +19,7 @@ from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.sandwich import SandwichCalibration, rough_rate
 from pymc_postbayes.calibration.simulated.fit import fit_simulator
 from pymc_postbayes.calibration.start import own_loss_start
-from pymc_postbayes.core.objective import Objective, Quadratic
+from pymc_postbayes.core.objective import Objective, Quadratic, check_curvature_fits
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.term import DataTerm
@@ -82,6 +82,7 @@ class Posterior:
         judges = {}
         if self.has_pilot:
             self.parameters.require_continuous("the pilot fit")
+            check_curvature_fits(self.parameters.size)
             self._pilot.refine()
             self._theta, judges = self._pilot.theta, {j.term: j for j in self._pilot.judges}
         calibrations = [self._calibration(term, judges.get(term)) for term in self.terms]

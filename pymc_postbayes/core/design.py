@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import Block, positions
 from pymc_postbayes.core.predictor import Predictor, dense
 from pymc_postbayes.core.term import DataTerm
+
+_COPIES = 3
 
 
 def regressors(
@@ -26,6 +29,12 @@ def regressors(
             continue
         width = predictor.size // term.n_rows
         rows = slice(component, None, width) if width == term.event_size else slice(0, None, width)
+        n_fixed = np.isin(predictor.index, positions(latent), invert=True).sum()
+        check_memory(
+            _COPIES * predictor.size * n_fixed,
+            f"The design of '{term.name}', with {n_fixed:,} coefficients,",
+            "Use fewer rows or coefficients, or give a factor's levels a hierarchical prior.",
+        )
         jacobian = predictor.jacobian(theta)
         columns.append(predictor.value(theta[None])[0, rows, None])
         columns.append(dense(_fixed_effects(predictor, jacobian, latent))[rows])

@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from scipy.cluster.hierarchy import DisjointSet
 
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.minimise import Solution, inverse_root, minimise
 from pymc_postbayes.core.parameters import Block, ThetaFunction
 from pymc_postbayes.core.predictor import Predictor
@@ -15,7 +16,17 @@ from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import add_gram, weighted_sum
 from pymc_postbayes.core.term import DataTerm
 
-type Weights = Mapping[DataTerm, np.ndarray]
+type Weights = Mapping[Any, np.ndarray]
+
+_MATRICES = 8  # a Hessian, its factors, and the arrays that make them
+
+
+def check_curvature_fits(size: int) -> None:
+    check_memory(
+        _MATRICES * size**2,
+        f"The curvature in {size:,} free parameters",
+        "Fit fewer effects at once, or use pm.sample with a heavy-tailed likelihood.",
+    )
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,8 @@ class Quadratic:
 class Objective:
     """Σ_terms Σ_i w_i loss_i(θ) − Σ prior_weight × log prior + quadratics.
 
-    `weights` maps a term to an array of shape (batch, row), and defaults to the term's counts.
+    `weights` maps a term, or one of its `Rows`, to an array of shape (batch, row), and defaults to
+    the term's counts.
     `inputs` gives some of the losses' columns a value for each problem in the batch.
     """
 
@@ -54,6 +66,15 @@ class Objective:
     def weighted_priors(self) -> list[tuple[ThetaFunction, float]]:
         weight = self.prior_weight
         return [(f, weight[f] if isinstance(weight, Mapping) else weight) for f in self.log_priors]
+
+    def row_weights(self, term: DataTerm, rows: Rows) -> np.ndarray:
+        return self.weights.get(rows, self.weights.get(term, term.counts[None]))
+
+    def merged(self) -> "Objective":
+        """Return the same objective under the terms' counts, with tied rows evaluated once."""
+        merged = [(term, *rows.distinct(term.counts)) for term, rows in self.losses]
+        weights = {rows: counts[None] for _, rows, counts in merged}
+        return replace(self, losses=[each[:2] for each in merged], weights=weights)
 
     def value(self, theta: np.ndarray) -> np.ndarray:
         at = self._predictors(theta)
@@ -98,6 +119,7 @@ class Objective:
         A loss with a kink has no curvature to differentiate. The outer product of its rows'
         gradients stands in, which is the same in expectation once the loss is calibrated.
         """
+        check_curvature_fits(len(theta))
         hessian = np.zeros((len(theta), len(theta)))
         at = self._predictors(theta[None])
         with np.errstate(all="ignore"):
@@ -197,7 +219,7 @@ class Objective:
 
     def _weighted_losses(self) -> Iterator[tuple[DataTerm, Rows, np.ndarray]]:
         for term, rows in self.losses:
-            weights = self.weights.get(term, term.counts[None])
+            weights = self.row_weights(term, rows)
             yield term, rows.weighing(weights).given(self.inputs), weights
 
     def _predictors(self, theta: np.ndarray) -> dict[Predictor, np.ndarray]:

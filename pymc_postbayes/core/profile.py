@@ -19,6 +19,8 @@ def locate_peak(
     centre: np.ndarray,
     width: np.ndarray,
     whole: bool = False,
+    tolerance: float = 0.02,
+    steps: int = 200,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find the mode, width and height of many one-dimensional log-densities at once.
 
@@ -27,7 +29,7 @@ def locate_peak(
     """
     refinements = np.zeros(1, int)
     with np.errstate(all="ignore"):
-        for _ in range(200):
+        for _ in range(steps):
             left, middle, right = log_density(centre + width * _STENCIL)
             bend = 2 * middle - left - right
             tilt = np.nan_to_num(np.sign(right - left))
@@ -46,7 +48,7 @@ def locate_peak(
                     np.abs(new_width - width) <= 0.5 * width
                 )
             else:
-                done = inside & (np.abs(shift) < 0.02) & (np.abs(factor - 1) < 0.02)
+                done = inside & (np.abs(shift) < tolerance) & (np.abs(factor - 1) < tolerance)
             # Rounding, a kink or an end of the support can make the stencil swing about the peak.
             refinements = refinements + (inside & (factor < 4))
             done = done | (inside & (refinements > (4 if whole else 30)))

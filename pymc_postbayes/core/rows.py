@@ -109,6 +109,12 @@ class Rows:
         other.expression, other.columns, other._functions = expression, columns, {}
         return other
 
+    def computed_by(self, function: Any) -> Self:
+        """Return the same rows, with a stand-in for their ScalarFunction that holds the columns."""
+        other = self.with_expression(self.expression, {})
+        other._functions[()] = function
+        return other
+
     def fused(self) -> Self:
         """Return the same rows, compiled for a long job."""
         other = self.with_expression(self.expression, self.columns)

@@ -152,6 +152,8 @@ class DataTerm:
             raise ValueError("it depends on a free variable")
         if result.ndim > y.ndim + (self.event_size > 1):
             raise ValueError(f"it returned {result.ndim} axes for data with {y.ndim}")
+        if self.shape[1:] == (1,) and result.type.shape[1:] == (self.n_rows,) != (1,):
+            raise ValueError(f"it broadcasts a vector against data of shape {self.shape}")
         self.parameters.at(self._on_data(result), self.parameters.initial)  # raises on a bad shape
         if not self.elementwise:
             return rebuild([result], {y: self._shaped(self.y)})[0]
@@ -219,6 +221,10 @@ class DataTerm:
 
     def _check_arguments(self, rows: Variable, conditions: list[Variable]) -> None:
         at, theta = self.parameters.at, self.parameters.probe
+        # Against a vector, a column would broadcast to a square that may not fit in memory.
+        for var in self.observation.arguments if self.shape[1:] == (1,) else ():
+            if (shape := at(var, theta).shape)[-1:] == (self.n_rows,) and self.n_rows > 1:
+                raise self._mismatch(f"one has shape {shape}")
         try:
             values = at(self._on_data(rows), theta)
         except (ValueError, IndexError, AssertionError) as error:
@@ -281,7 +287,7 @@ class DataTerm:
         self.y = pt.tensor("y", dtype="float64", shape=self.values.shape)
         self.columns[self.y] = Column(self.values)
         replace = {self._whole_y: self._shaped(self.y)}
-        for var in sources(rows, [*stops, *self.parameters.rvs]):
+        for var in sources(rows, list(dict.fromkeys([*stops, *self.parameters.rvs]))):
             shape = self.parameters.at(var, self.parameters.initial).shape
             slot = pt.tensor(dtype="float64", shape=(int(np.prod(shape)),))
             self._add_predictor(slot, var, IDENTITY, pt.flatten)

@@ -1,6 +1,7 @@
 """Walking and rebuilding graphs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import pytensor.tensor as pt
@@ -11,9 +12,11 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Sum
+from pytensor.tensor.math import Prod, Sum
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+
+_MAX_UNROLLED = 16
 
 
 def operation(var: Variable) -> object:
@@ -108,11 +111,23 @@ def inline(
             return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
         if isinstance(node.op, Shape) and None not in inputs[0].type.shape:
             return [pt.constant(np.array(inputs[0].type.shape, "int64"))]
-        is_idle_sum = (
-            isinstance(node.op, Sum) and inputs[0].ndim == 0
-        )  # NumPy would refuse its axis
+        if isinstance(node.op, Prod) and inputs[0].dtype.startswith("float"):
+            return [_product(inputs[0], node.op.axis)]
+        # NumPy would refuse the axis of such a sum.
+        is_idle_sum = isinstance(node.op, Sum) and inputs[0].ndim == 0
         if is_idle_sum or isinstance(node.op, CheckAndRaise):
             return inputs[:1]
         return None
 
     return rebuild(outputs, {}, rule, blockers)
+
+
+def _product(x: Variable, axes: Sequence[int] | None) -> Variable:
+    """Return a product in a form that PyTensor can differentiate twice."""
+    for axis in sorted(range(x.ndim) if axes is None else axes, reverse=True):
+        length = x.type.shape[axis]
+        if length and length <= _MAX_UNROLLED:
+            x = reduce(pt.mul, (x[(slice(None),) * axis + (k,)] for k in range(length)))
+        else:
+            x = pt.prod(x, axis, no_zeros_in_input=True)
+    return x

@@ -7,7 +7,7 @@ exp(−f(m, φ)) det(A)^(−1/2), where m and A are the conditional mean and pre
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -17,15 +17,14 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
-from pymc_postbayes.core.sums import weighted_sum
 from pymc_postbayes.inference.grid import Grid, fit_grid
+from pymc_postbayes.inference.sweep import values_at
 from pymc_postbayes.inference.truncated import draw_truncated
 
 _MAX_SCALARS = 2
 _MAX_CACHED_ENTRIES = 2**25
 _MAX_FLOPS = 2**38
 _LARGE_FALL = 1e6  # nats, beyond which completing the square may be mostly rounding
-_CHUNK_ENTRIES = 2**19
 
 
 class NotAnalytic(Exception):
@@ -40,7 +39,9 @@ class _Part:
     scalars: list[Block]
 
 
-def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> np.ndarray:
+def draw_exactly(
+    posterior: Posterior, size: int, rng: np.random.Generator, only_if_quick: bool = False
+) -> np.ndarray:
     """Return independent draws of θ, one to a row."""
     parameters = posterior.parameters
     if not parameters.is_continuous:
@@ -49,6 +50,8 @@ def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> n
     parts = [
         _split(*component) for component in posterior.objective().components(parameters.blocks)
     ]
+    if only_if_quick and any(map(_is_slow, parts)):
+        raise NotAnalytic("every node of its grid needs a Jacobian of its own")
     # The parts that are likeliest to have no exact sampler come first, so that no work is wasted.
     for part in sorted(parts, key=lambda part: -len(positions(part.scalars))):
         inner, outer = positions(part.gaussian), positions(part.scalars)
@@ -68,6 +71,14 @@ def draw_exactly(posterior: Posterior, size: int, rng: np.random.Generator) -> n
 def _split(blocks: list[Block], objective: Objective) -> _Part:
     gaussian = quadratic_blocks(blocks, objective.degree)
     return _Part(objective, blocks, gaussian, [block for block in blocks if block not in gaussian])
+
+
+def _is_slow(part: _Part) -> bool:
+    """Say whether two scalars both multiply Gaussian variables, as non-centred scales do."""
+    predictors = [each for _, rows in part.objective.losses for each in rows.predictors]
+    return bool(part.gaussian) and any(
+        len(set(each.function.blocks) & set(part.scalars)) > 1 for each in predictors
+    )
 
 
 def _draw_gaussian(
@@ -166,26 +177,12 @@ def _required(grid: Grid | None, part: _Part) -> Grid:
 
 
 def _marginal_alone(part: _Part, start: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    outer = positions(part.scalars)
-    losses = [rows.distinct(term.counts) for term, rows in part.objective.losses]
-    priors = replace(part.objective, losses=())
-    width = len(start) + sum(len(counts) * rows.n_nodes for rows, counts in losses)
+    outer, objective = positions(part.scalars), part.objective.merged()
 
-    @np.errstate(all="ignore")
     def log_density(points: np.ndarray) -> np.ndarray:
-        values = []
-        for chunk in np.array_split(
-            points, min(1 + len(points) * width // _CHUNK_ENTRIES, len(points))
-        ):
-            theta = np.tile(start, (len(chunk), 1))
-            theta[:, outer] = chunk
-            total = priors.value(theta)
-            for rows, counts in losses:
-                total += weighted_sum(
-                    rows.values({each: each.value(theta) for each in rows.predictors}), counts
-                )
-            values.append(-total)
-        return np.concatenate(values)
+        theta = np.tile(start, (len(points), 1))
+        theta[:, outer] = points
+        return -values_at(objective, theta)
 
     return log_density
 

@@ -13,6 +13,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.draws import in_chains
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.graphs.walk import rebuild, sources
 from pymc_postbayes.inference import record
@@ -25,7 +26,7 @@ _CHUNK_ENTRIES = 2**22
 class Result:
     """Builds the result of sampling one posterior."""
 
-    def __init__(self, posterior: Posterior, var_names: Sequence[str] | None) -> None:
+    def __init__(self, posterior: Posterior, var_names: Sequence[str] | None, n_draws: int) -> None:
         self.posterior, model = posterior, posterior.model
         declared = [
             term.observation.variable for term in posterior.terms if term.distribution is not None
@@ -55,6 +56,16 @@ class Result:
         self.computed = [name for name in self.names if name not in self.imputed]
         if self.imputed:
             self.computed += sorted(inferred.difference(self.computed))
+
+        parameters = posterior.parameters
+        sizes = [parameters.at(model[name], parameters.initial).size for name in self.computed]
+        for term in posterior.terms:  # each imputed name is at most as large as the data
+            sizes += [term.values.size * len(self.imputed)] if term.missing.any() else []
+        check_memory(
+            n_draws * (3 * parameters.size + sum(sizes)),
+            f"Storing {n_draws:,} draws of {self.names}",
+            "Take fewer draws, or leave large variables out with var_names.",
+        )
 
     def from_draws(
         self, theta: np.ndarray, chains: int, stats: Mapping[str, np.ndarray]

@@ -13,6 +13,7 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.inputs import count
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.inference.analytic import NotAnalytic, draw_exactly
+from pymc_postbayes.inference.metropolis.chains import run_chains
 from pymc_postbayes.inference.result import Result
 from pymc_postbayes.inference.sequential import recall
 from pymc_postbayes.losses.log_loss import LogLoss
@@ -39,7 +40,9 @@ def sample(
     """Draw from the posterior prior × exp(−learning_rate × Σ_i loss_i).
 
     The draws are exact and independent when the posterior is Gaussian given at most two scalars,
-    as in linear regression and the random-intercept model. Otherwise they come from ``pm.sample``.
+    as in linear regression and the random-intercept model. Most other robust posteriors get
+    Metropolis chains with proposals fitted to them, which compile nothing. Where those would mix
+    slowly, the draws come from ``pm.sample``.
 
     Parameters
     ----------
@@ -53,7 +56,7 @@ def sample(
         gives exactly the formula. "auto" calibrates the spread of every parameter, and keeps the
         posterior off the plateau of a bounded loss.
     method : {"auto", "analytic", "mcmc"}, default "auto"
-        "analytic" raises an error if there is no exact sampler.
+        "analytic" raises an error if there is no exact sampler, and "mcmc" calls ``pm.sample``.
     frequency_weights : array_like or dict, optional
         How many times each row counts.
     previous : xarray.DataTree, optional
@@ -63,7 +66,8 @@ def sample(
         As in ``pm.sample``. The model is not changed.
     **kwargs
         For ``pm.sample``, such as `tune`, `cores`, `progressbar`, `backend` and `target_accept`.
-        Exact draws have no use for them.
+        Exact draws have no use for them. One that only NUTS reads, such as the last two, rules out
+        the Metropolis chains.
 
     Returns
     -------
@@ -95,22 +99,32 @@ def sample(
     observations = with_losses(model, loss, learning_rate, frequency_weights)
     first_initvals = initvals if initvals is None or isinstance(initvals, Mapping) else initvals[0]
     posterior = build_posterior(model, observations, first_initvals, recall(previous))
-    result = Result(posterior, var_names)
+    result = Result(posterior, var_names, chains * draws)
+    # NUTS would start at the pilot too, so chains around it overlook nothing that NUTS would find.
+    takes_chains = (
+        method == "auto"
+        and _is_robust(posterior)
+        and initvals is first_initvals
+        and _NUTS_OPTIONS.isdisjoint(kwargs)
+    )
+
+    def finish(theta: np.ndarray, label: str, stats: dict, **attrs: Any) -> xr.DataTree:
+        tree = result.from_draws(theta, chains, stats | {"diverging": np.zeros(len(theta), bool)})
+        attrs["sampling_time"] = time.perf_counter() - began
+        return result.complete(tree, label, np.median(theta, axis=0), rng, **attrs)
 
     if method != "mcmc":
         try:
-            theta = draw_exactly(posterior, chains * draws, rng)
+            theta = draw_exactly(posterior, chains * draws, rng, only_if_quick=takes_chains)
         except NotAnalytic as reason:
             if method == "analytic":
                 raise ValueError(
                     f'The posterior has no exact sampler: {reason}. Use method="auto".'
                 ) from None
         else:
-            tree = result.from_draws(theta, chains, {"diverging": np.zeros(len(theta), bool)})
-            elapsed = time.perf_counter() - began
-            return result.complete(
-                tree, "analytic", np.median(theta, axis=0), rng, sampling_time=elapsed
-            )
+            return finish(theta, "analytic", {})
+    if takes_chains and (found := run_chains(posterior, chains, draws, rng)):
+        return finish(found.theta, "mcmc", found.stats, thinning=found.thinning)
 
     tree = _run_mcmc(
         posterior, result, initvals, draws=draws, chains=chains, random_seed=rng, **kwargs
@@ -118,17 +132,25 @@ def sample(
     return result.complete(tree, "mcmc", _centre(posterior, tree), rng)
 
 
-_MCMC_OPTIONS = {
-    *("tune", "cores", "blas_cores", "progressbar", "progressbar_theme", "quiet", "backend"),
-    *("compile_kwargs", "nuts_sampler", "nuts", "target_accept", "init", "n_init", "mp_ctx"),
-    *("discard_tuned_samples", "compute_convergence_checks", "jitter_max_retries", "callback"),
+_NUTS_OPTIONS = {
+    *("backend", "compile_kwargs", "nuts_sampler", "nuts", "target_accept", "init", "n_init"),
+    *("discard_tuned_samples", "jitter_max_retries", "callback"),
 }
+_MCMC_OPTIONS = _NUTS_OPTIONS | {
+    *("tune", "cores", "blas_cores", "progressbar", "progressbar_theme", "quiet", "mp_ctx"),
+    "compute_convergence_checks",
+}
+
+
+def _is_robust(posterior: Posterior) -> bool:
+    """Say whether there is a robust loss, and so a pilot fit from which to start."""
+    has_loss = any(each.loss != LogLoss() for each in posterior.observations)
+    return has_loss and posterior.parameters.is_continuous
 
 
 def _run_mcmc(posterior: Posterior, result: Result, initvals: Any, **options: Any) -> xr.DataTree:
     parameters = posterior.parameters
-    is_robust = any(each.term.observation.loss != LogLoss() for each in posterior.resolved)
-    if initvals is None and is_robust and parameters.is_continuous:
+    if initvals is None and _is_robust(posterior):
         # From the prior's centre, a chain could start on the plateau of a bounded loss.
         initvals = {
             block.name: parameters.at(block.rv, posterior.start) for block in parameters.blocks

@@ -140,7 +140,7 @@ def sample_bootstrap(
     observations = with_groups(observations, groups, model)
     observations = with_errors(observations, measurement_error, model, initvals)
     posterior = build_posterior(model, observations, initvals)
-    result = Result(posterior, var_names)
+    result = Result(posterior, var_names, chains * draws)
 
     solver = Solver.prepare(posterior, settings)
     stats = solve_all(solver, chains * draws, rng, cores, executor, progressbar)

@@ -1,0 +1,1 @@
+"""Metropolis chains with independent proposals, which are scored in batches and never compiled."""

@@ -1,0 +1,175 @@
+"""Adapting an independent proposal, and running Metropolis chains on its draws.
+
+Proposals do not depend on the chain's state, so all of them are scored at once. Their importance
+weights also say beforehand how well the chains will mix, and so how much to thin them.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.objective import Objective
+from pymc_postbayes.core.parameters import positions
+from pymc_postbayes.inference.metropolis.conditional import Conditional
+from pymc_postbayes.inference.metropolis.mixture import Mixture
+from pymc_postbayes.inference.sweep import quickened, values_at
+
+_MAX_SIZE, _MAX_SCALES = 600, 12
+_ROUNDS, _ROUND_DRAWS, _BATCH_DRAWS = 6, 500, 4000
+_MAX_THINNING = 12
+_AUTOCORRELATION_TIME = 1.7  # of the thinned chains: so many draws are worth one independent draw
+_LONGEST_STAY = 12  # draws, in expectation, at the stickiest proposal
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Draws of θ, one chain after another, with each draw's statistics."""
+
+    theta: np.ndarray
+    stats: dict[str, np.ndarray]
+    thinning: int
+
+
+@dataclass(frozen=True)
+class _Batch:
+    theta: np.ndarray
+    log_density: np.ndarray
+    log_weight: np.ndarray
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.exp(self.log_weight - self.log_weight.max())
+
+    @property
+    def efficiency(self) -> float:
+        """The effective share of the draws."""
+        return np.nan_to_num(self.weights.mean() ** 2 / np.mean(self.weights**2))
+
+    def joined(self, other: "_Batch") -> "_Batch":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _Batch(*map(np.concatenate, pairs))
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    """A `mixture` for θ, or for the latent effects' scales if there is a `conditional`."""
+
+    objective: Objective
+    mixture: Mixture
+    conditional: Conditional | None = None
+
+    def draw(self, count: int, rng: np.random.Generator) -> _Batch:
+        theta, log_proposal = self.mixture.draw(count, rng)
+        if self.conditional is not None:
+            theta, log_conditional = self.conditional.draw(theta, rng)
+            log_proposal += log_conditional
+        log_density = -values_at(self.objective, theta)
+        log_weight = log_density - log_proposal
+        return _Batch(theta, log_density, np.where(np.isfinite(log_weight), log_weight, -np.inf))
+
+    def adapted(self, batch: _Batch, rng: np.random.Generator) -> Self:
+        # Capping the largest weights keeps a poor start from collapsing onto a few draws.
+        cap = np.sort(batch.log_weight)[-10 if batch.efficiency > 0.1 else -40]
+        usable = np.isfinite(batch.log_weight)
+        weights = np.exp(np.minimum(batch.log_weight[usable] - cap, 0))
+        x, conditional = batch.theta[usable], self.conditional
+        if conditional is not None:
+            x = x[:, conditional.outer]
+            conditional = conditional.refined(x, weights > 0.01, rng)
+        return type(self)(self.objective, self.mixture.refitted(x, weights, rng), conditional)
+
+
+@np.errstate(all="ignore")  # a remote proposal may overflow, and is then never accepted
+def run_chains(
+    posterior: Posterior, chains: int, draws: int, rng: np.random.Generator
+) -> Chains | None:
+    """Sample around the pilot fit, or return None if no proposal found is good enough."""
+    proposal = _first_proposal(posterior)
+    found = proposal and _adapt(proposal, rng)
+    if found is None:
+        return None
+    proposal, batch = found
+    while (thinning := _thinning(batch.weights)) <= _MAX_THINNING:
+        missing = thinning * chains * draws - len(batch.theta)
+        if missing <= 0:
+            return _walk(batch, chains, draws, rng)
+        batch = batch.joined(proposal.draw(min(missing, max(_BATCH_DRAWS, len(batch.theta))), rng))
+    return None
+
+
+def _first_proposal(posterior: Posterior) -> _Proposal | None:
+    size, outer = posterior.parameters.size, positions(posterior.hierarchy.scales)
+    if size > _MAX_SIZE or len(outer) > _MAX_SCALES:
+        return None
+    objective, inner = posterior.objective(), np.setdiff1d(np.arange(size), outer)
+    mode = objective.descend(posterior.start, inner, 0.01, attempts=10).theta[0]
+    factor = np.zeros((size, len(inner)))
+    factor[inner] = inverse_root(objective.hessian(mode)[np.ix_(inner, inner)])
+    objective = quickened(objective, mode, factor)
+    if not len(outer):
+        return _Proposal(objective, Mixture.gaussian(mode, factor))
+    conditional = Conditional.around(objective, mode, outer)
+    if conditional is None:
+        return None
+    mixture = Mixture.gaussian(conditional.centre, np.diag(conditional.sds))
+    return _Proposal(objective, mixture, conditional)
+
+
+def _adapt(proposal: _Proposal, rng: np.random.Generator) -> tuple[_Proposal, _Batch] | None:
+    """Improve a proposal until that stops paying, and return it with its first draws."""
+    best = proposal, proposal.draw(_ROUND_DRAWS, rng)
+    proposal, batch = best
+    pooled = batch
+    for number in range(_ROUNDS):
+        is_rough = proposal.conditional is not None and number < 2  # its nodes miss the tails
+        if batch.efficiency > 0.85 and not is_rough:
+            break
+        if np.isfinite(batch.log_weight).mean() < 0.2:
+            return None
+        proposal = proposal.adapted(pooled, rng)
+        batch = proposal.draw(_ROUND_DRAWS, rng)
+        has_gained = batch.efficiency > 1.15 * best[1].efficiency
+        if is_rough or batch.efficiency > 0.9 * best[1].efficiency:
+            best = proposal, batch
+        if number and not has_gained:
+            break
+        pooled = pooled.joined(batch) if pooled.efficiency > batch.efficiency / 3 else batch
+    return best
+
+
+def _thinning(weights: np.ndarray) -> int:
+    """Return how many steps a chain should take for each draw, from its proposals' weights."""
+    weights = np.sort(weights[weights > 0]) / weights.mean()
+    if not len(weights):
+        return _MAX_THINNING + 1
+    # From each proposal: the chance of a move, if it were the state. Its share of the time there.
+    total = weights.sum()
+    leaving = (np.cumsum(weights) / weights + np.arange(len(weights))[::-1]) / total
+    for thinning in range(1, _MAX_THINNING + 1):
+        staying = (1 - leaving) ** thinning
+        time = weights @ ((1 + staying) / (1 - staying)) / total
+        if time < _AUTOCORRELATION_TIME and 1 / (1 - staying[-1]) < _LONGEST_STAY:
+            return thinning
+    return _MAX_THINNING + 1
+
+
+def _walk(batch: _Batch, chains: int, draws: int, rng: np.random.Generator) -> Chains:
+    """Run each chain over its own proposals, from a start drawn by weight, so with no warm-up."""
+    thinning, weights = len(batch.theta) // (chains * draws), batch.weights
+    steps = np.arange(chains * draws * thinning).reshape(chains, -1)
+    # A step is taken if the state's log-weight is under this threshold.
+    thresholds = (batch.log_weight + rng.standard_exponential(len(weights))).tolist()
+    log_weight, states = batch.log_weight.tolist(), []
+    for state, own in zip(
+        rng.choice(len(weights), chains, p=weights / weights.sum()), steps, strict=True
+    ):
+        for step in own.tolist():
+            state = step if log_weight[state] < thresholds[step] else state
+            states.append(state)
+    accepted = (np.array(states) == steps.ravel()).reshape(-1, thinning)
+    kept = states[thinning - 1 :: thinning]
+    stats = {"lp": batch.log_density[kept], "acceptance_rate": accepted.mean(axis=1)}
+    return Chains(batch.theta[kept], stats, thinning)
