@@ -155,15 +155,22 @@ def _shift_gain(state: State, pull: np.ndarray, stiffness: np.ndarray) -> np.nda
     return -state.rows.trust.sum() / 2 * np.log(left) * jumps
 
 
-def rejected_groups(points: np.ndarray, side: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield sets of neighbouring rejected rows that are too large to have met by chance.
+def chance_size(side: np.ndarray) -> float:
+    """Return how many rejected rows on one side are unlikely to be neighbours by chance."""
+    share = max(np.mean(side > 0), np.mean(side < 0))
+    return max(4, 1.5 * np.log(len(side)) / -np.log(min(share, 0.5)))
+
+
+def rejected_groups(
+    points: np.ndarray, side: np.ndarray, fewest: float | None = None
+) -> Iterator[np.ndarray]:
+    """Yield sets of neighbouring rejected rows: by default, those too large to have met by chance.
 
     `side` is the sign of a rejected row's residual, and 0 for any other row.
     """
-    n = len(points)
-    share = max(np.mean(side > 0), np.mean(side < 0))
-    if share == 0:
+    if not side.any():
         return
+    n = len(points)
     near = nearest(points, _NEIGHBOURS)
     rows = np.broadcast_to(np.arange(n)[:, None], near.shape)
     lengths = np.linalg.norm(points[rows] - points[near], axis=-1) + 1e-12
@@ -172,8 +179,7 @@ def rejected_groups(points: np.ndarray, side: np.ndarray) -> Iterator[np.ndarray
     i, j = np.r_[rows[:, :4].ravel(), tree.row], np.r_[near[:, :4].ravel(), tree.col]
     linked = side[i] * side[j] > 0
     labels = connected_components(_graph(np.ones(linked.sum()), i[linked], j[linked], n), False)[1]
-    by_chance = 1.5 * np.log(n) / -np.log(min(share, 0.5))
-    for label in np.flatnonzero(np.bincount(labels) >= max(4, by_chance)):
+    for label in np.flatnonzero(np.bincount(labels) >= (fewest or chance_size(side))):
         yield labels == label
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_postbayes.gp import groups
 from pymc_postbayes.gp.kernels import Kernel
+from pymc_postbayes.gp.peaks import narrow_peaks
 from pymc_postbayes.gp.training import Problem, State, climb
 from pymc_postbayes.gp.weighting import Rows, robust_sd
 
@@ -73,14 +74,23 @@ class Search:
 
     def with_peaks(self, fitted: State) -> State:
         """Try whether a rougher function explains the rejected groups that are not runs."""
-        features = self._groups(fitted)[1]
-        if not features:
+        if features := self._groups(fitted)[1]:
+            restored = replace(self, problem=fitted.problem)._with(np.any(features, axis=0), fitted)
+            fitted = self._better(fitted, restored)
+        if self.points.shape[1] > _FEW_INPUTS:
             return fitted
-        kept = np.any(features, axis=0)
+        peaks = narrow_peaks(fitted, self.points)
+        if not peaks.any():
+            return fitted
+        runs = [run for run in fitted.problem.runs if not peaks[run].any()]
+        search = replace(self, problem=replace(self.problem, runs=runs, peaks=peaks))
+        return search._better(fitted, search._with(peaks, fitted))
+
+    def _with(self, kept: np.ndarray, fitted: State) -> State:
+        """Fit again from the best start, with some rejected rows restored."""
         rows = Rows.without(self.problem.y, fitted.rows.rejected & ~kept)
-        starts = replace(self, problem=fitted.problem)._starts(rows)
-        start = _best(chain(starts, filter(None, [fitted.problem.at(fitted.theta, rows)])))
-        return self._better(fitted, climb(start, kept=kept))
+        starts = chain(self._starts(rows), filter(None, [self.problem.at(fitted.theta, rows)]))
+        return climb(_best(starts), kept=kept)
 
     def _starts(self, rows: Rows) -> Iterator[State]:
         """Evaluate the user's values, then shorter and shorter lengthscales until they fail."""
@@ -157,7 +167,9 @@ class Search:
         a feature of the function.
         """
         runs, others = self._groups(state)
-        ceiling = perfect + _OUTLIER_PRICE * (1 + np.sum(others, axis=0))
+        runs = [run for run in runs if not np.any(run & self.problem.peaks)]
+        is_feature = np.any(others, axis=0) | self.problem.peaks
+        ceiling = perfect + _OUTLIER_PRICE * (1 + is_feature)
         losses = np.minimum((np.log(state.predictions[1]) + state.errors**2) / 2, ceiling)
         for run in runs:
             # Its rows are either shifted together or stuck at one value.

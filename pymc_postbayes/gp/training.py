@@ -38,6 +38,7 @@ class Problem:
     objective: Objective
     adaptive: bool  # whether the weights follow the fit
     runs: Sequence[np.ndarray] = ()  # groups of rows that are rejected however well they fit
+    peaks: np.ndarray | bool = False  # the rows that are kept however badly they fit
 
     @cached_property
     def in_runs(self) -> np.ndarray:
@@ -100,8 +101,11 @@ class State:
 
     def limits(self, strict: bool = False) -> np.ndarray:
         limit = self.limit(strict)
-        beyond_it = np.clip(np.abs(self.errors) / 8, 1e-9, limit)
-        return np.where(self.problem.in_runs, beyond_it, limit)
+        sizes = np.abs(self.errors)
+        beyond_it, within_it = np.clip(sizes / 8, 1e-9, limit), np.maximum(8 * sizes, limit)
+        return np.where(
+            self.problem.peaks, within_it, np.where(self.problem.in_runs, beyond_it, limit)
+        )
 
     def weighting(self, strict: bool = False) -> Weighting:
         return centred(*self.predictions, self.limits(strict), self.noise)

@@ -176,3 +176,15 @@ def test_outliers_on_a_steep_trend_do_not_hide_its_ripple(seed):
     fit = pb.gp.fit(x, y)
     assert rejected(fit) == sorted(bad)
     assert np.abs(fit.predict()[0] - truth).mean() < 0.05
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_narrow_peak_is_kept_among_outliers_as_tall(seed):
+    rng, x = np.random.default_rng(seed), np.linspace(0, 10, 160)
+    peak = 3 * np.exp(-((x - rng.uniform(2, 8)) ** 2) / (2 * 0.1**2))
+    bad = rng.choice(np.flatnonzero(peak < 0.01), 14, replace=False)
+    y = np.sin(x / 2) + peak + rng.normal(0, 0.05, len(x))
+    y[bad] += rng.uniform(2, 4, len(bad))
+    fit = pb.gp.fit(x, y)
+    assert rejected(fit) == sorted(bad)
+    assert fit.predict()[0][peak.argmax()] == pytest.approx(y[peak.argmax()], abs=0.4)
