@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import erfcx, ndtr
 
-from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.core.inputs import as_floats, zero_or_positive
 from pymc_postbayes.gp.data import Columns
 from pymc_postbayes.gp.regression import RegressionFit
 from pymc_postbayes.gp.result import Fit
@@ -117,16 +117,14 @@ def _sign(maximize: bool) -> int:
 
 
 def _bound(width: float, maximize: bool) -> _Score:
-    width = width and positive(width, "width")
+    width = zero_or_positive(width, "width")
     return lambda mean, variance: _sign(maximize) * mean + width * np.sqrt(variance)
 
 
 def _log_improvement(fit: Fit, margin: float, maximize: bool) -> _Score:
     """Work in logs, since the improvement underflows over most of a well-explored box."""
     observed = ~np.isnan(np.asarray(fit.weights))
-    best = np.max(_sign(maximize) * fit.predict()[0][observed]) + (
-        margin and positive(margin, "margin")
-    )
+    best = np.max(_sign(maximize) * fit.predict()[0][observed]) + zero_or_positive(margin, "margin")
     least_sd = 1e-6 * fit.hyperparameters["sigma"]
 
     def score(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_postbayes.core.inputs import as_floats, check_observations, first
+from pymc_postbayes.core.inputs import (
+    as_floats,
+    check_alignment,
+    check_observations,
+    first,
+    row_labels,
+)
 from pymc_postbayes.core.series import Clock
 from pymc_postbayes.gp.weighting import robust_sd
 
@@ -122,14 +128,10 @@ class Data:
             raise ValueError(f"X has {len(inputs)} rows, but y has {len(values)} values.")
         if np.count_nonzero(~np.isnan(values)) < 2:
             raise ValueError("y has one observation, and a fit needs at least two.")
-        indexes = [each.index for each in (y, X) if isinstance(each, pd.Series | pd.DataFrame)]
-        if len(indexes) == 2 and not indexes[0].equals(indexes[1]):
-            raise ValueError(
-                "X and y have different indexes, so it is unclear which rows belong together. "
-                "Align them with y.loc[X.index], or pass y.to_numpy() to pair them by position."
-            )
+        check_alignment(X=X, y=y)
+        index = next((each for each in map(row_labels, (y, X)) if each is not None), None)
         name = getattr(y, "name", None)
-        return cls(columns, inputs, values, indexes[0] if indexes else None, str(name or "y"))
+        return cls(columns, inputs, values, index, str(name or "y"))
 
     @property
     def observed(self) -> np.ndarray:

@@ -15,6 +15,7 @@ from pymc_postbayes.gp.weighting import Weighting, widening
 _PILOT_ROWS = 300, 600  # the fewest and most rows of the dense fit that starts a sparse one
 TRAINING_ROWS = 20_000  # more would not move the hyperparameters
 _STATES_ALIVE = 2
+_NARROW_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Estimator:
         if self.weighting:
             return state.theta, self.weighting, Z
         state = search.with_peaks(state)
+        if len(many) <= _NARROW_ROWS * len(Z):  # sparser points could not follow a narrow peak
+            state = search.with_narrow_peaks(state)
         return self._calibrated(state), self._extend(state, order, len(many), Z)[order.argsort()], Z
 
     def _search(self, solver: Dense | Sparse, rows: np.ndarray) -> Search:

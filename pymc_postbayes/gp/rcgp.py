@@ -13,6 +13,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_postbayes.core.inputs import as_floats, check_alignment
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.gp import fitting, trees
 from pymc_postbayes.gp.data import Data
@@ -172,6 +173,12 @@ class RCGP(pm.gp.gp.Base):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the covariance, or with `diag` the variance, at one `point`."""
         gp, Xnew, given, jitter = self._ordinary(Xnew, pred_noise, given, jitter)
+        n_new = 0 if is_random(pt.as_tensor(Xnew)) else len(_values(Xnew, "Xnew"))
+        check_memory(
+            _COPIES * n_new * (len(given["X"]) + (0 if diag else n_new)),
+            f"Predicting at {n_new:,} points",
+            "Use fewer at a time" + ("." if diag else ", or diag=True."),
+        )
         # PyMC would add the jitter to this covariance too.
         mean, spread = gp.predict(Xnew, point or {}, diag, False, given, jitter, model)
         return mean, spread if diag or not pred_noise else spread - jitter * np.eye(len(mean))
@@ -194,7 +201,7 @@ class RCGP(pm.gp.gp.Base):
         if {"X", "y", "sigma"} <= given.keys():
             data = Data.read(_values(given["X"], "X"), _values(given["y"], "y"))
             if judged and _same(data, judged.data):
-                judged = replace(judged, sigma=_noise_sd(given["sigma"]))
+                judged = replace(judged, sigma=_noise_sd(given["sigma"], given["y"], data))
             else:
                 rule = judged.rule if judged else ("auto", None)
                 judged = whole._judge(given["X"], given["y"], given["sigma"], *rule)
@@ -210,8 +217,8 @@ class RCGP(pm.gp.gp.Base):
     def _judge(
         self, X: Any, y: Any, sigma: Any, weight: fitting.Weight, outlier_share: float | None
     ) -> _Judged:
-        X, y, sigma = _values(X, "X"), _values(y, "y"), _noise_sd(sigma)
-        data = Data.read(X, y)
+        data = Data.read(_values(X, "X"), _values(y, "y"))
+        sigma = _noise_sd(sigma, y, data)
         what, advice = f"An RCGP on {len(data.y):,} rows", "Use pb.gp.fit with `inducing`."
         check_memory(_COPIES * len(data.y) ** 2, what, advice)
         setup = fitting.set_up(data, "expquad", lambda X: _at_start(self.mean_func(X)), True)
@@ -283,13 +290,26 @@ def _values(data: Any, name: str) -> Any:
     return evaluate(data)
 
 
-def _noise_sd(sigma: Any) -> Any:
+def _noise_sd(sigma: Any, y: Any, data: Data) -> Any:
     if isinstance(sigma, BaseCovariance) and not isinstance(sigma, WhiteNoise):
         raise TypeError(
             "sigma must be a standard deviation, since rows are weighted one by one. Add "
             "correlated noise to cov_func."
         )
-    return pt.as_tensor(sigma.sigma if isinstance(sigma, WhiteNoise) else sigma)
+    sigma = sigma.sigma if isinstance(sigma, WhiteNoise) else sigma
+    if isinstance(sigma, Variable):
+        return sigma
+    check_alignment(y=y, sigma=sigma)
+    values = as_floats(sigma, "sigma").squeeze()
+    if values.shape not in ((), data.y.shape):
+        raise ValueError(
+            f"sigma must be one number, or one for each of the {len(data.y)} rows, but its shape "
+            f"is {values.shape}."
+        )
+    used = np.broadcast_to(values, data.y.shape)[data.observed]
+    if not np.all((used > 0) & (used < np.inf)):
+        raise ValueError("sigma must be positive and finite in every row that has a response.")
+    return pt.constant(values)
 
 
 def _same(one: Data, other: Data) -> bool:

@@ -215,8 +215,10 @@ class RegressionFit(Fit):
     def _joint(self, X: np.ndarray, draws: int) -> tuple[np.ndarray, np.ndarray]:
         kernel, basis = self.setup.kernel, self._posterior.basis
         floats = len(X) * (kernel.copies // 2 * (len(X) + len(basis)) + 3 * draws)
-        what = f"The joint distribution at {len(X):,} points"
-        check_memory(floats, what, "Use fewer points, or `predict` for each one's own variance.")
+        what = f"The joint distribution at {len(X):,} points" + f", in {draws:,} draws," * (
+            draws > 0
+        )
+        check_memory(floats, what, "Use fewer, or `predict` for each point's own variance.")
         mean, lost, kept = self._posterior.project(kernel.between(basis, X)(self._theta).values)
         covariance = kernel.between(X)(self._theta).values - lost.T @ lost + kept.T @ kept
         return self.setup.baseline(X) + self.setup.scale * mean, self.setup.scale**2 * covariance

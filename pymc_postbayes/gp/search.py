@@ -56,7 +56,8 @@ class Search:
         """Fit without the lone outliers, then try without runs and with peaks."""
         lone = groups.lone_outliers(self.points, self.problem)
         fitted = self.with_rows(Rows.without(self.problem.y, lone))
-        return self.with_peaks(self._without_masked(self._without_runs(fitted, lone)))
+        fitted = self._without_masked(self._without_runs(fitted, lone))
+        return self.with_narrow_peaks(self.with_peaks(fitted))
 
     def _without_masked(self, fitted: State) -> State:
         """Try whether outliers that a steep trend hid made fine structure pass for noise."""
@@ -74,9 +75,14 @@ class Search:
 
     def with_peaks(self, fitted: State) -> State:
         """Try whether a rougher function explains the rejected groups that are not runs."""
-        if features := self._groups(fitted)[1]:
-            restored = replace(self, problem=fitted.problem)._with(np.any(features, axis=0), fitted)
-            fitted = self._better(fitted, restored)
+        features = self._groups(fitted)[1]
+        if not features:
+            return fitted
+        search = replace(self, problem=fitted.problem)
+        return self._better(fitted, search._with(np.any(features, axis=0), fitted))
+
+    def with_narrow_peaks(self, fitted: State) -> State:
+        """Try keeping the rows that lie on a narrow peak, however badly they are predicted."""
         if self.points.shape[1] > _FEW_INPUTS:
             return fitted
         peaks = narrow_peaks(fitted, self.points)

@@ -1,10 +1,10 @@
 """PyMC's kernels and mean functions as trees, to copy with other values or to store.
 
-PyMC has no interface for this, so the trees are read from the objects' attributes, whatever their
-names. That also serves a user's own subclasses.
+PyMC has no way to list a sum's terms, so the trees are read from the objects' attributes, whatever
+their names. That also serves a user's own subclasses. Only public names are stored.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from numbers import Real
 from typing import Any
@@ -21,11 +21,12 @@ from pymc_postbayes.graphs.program import evaluate
 type Edit = Callable[[Any, str, Any], Any]  # from a node, an attribute and its value to a new value
 
 _MODULES = {"cov": (pm.gp.cov, BaseCovariance), "mean": (pm.gp.mean, Mean)}
+_LISTS = (pm.gp.cov.Add, pm.gp.cov.Prod, pm.gp.cov.Kron)  # the kernels made from a list of others
 
 
 def parts(node: Any) -> list[Any]:
     """Return the terms of a sum or the factors of a product."""
-    return next(value for value in vars(node).values() if isinstance(value, list))
+    return _kernel_list(vars(node))
 
 
 def nodes(node: Any) -> Iterator[Any]:
@@ -71,7 +72,8 @@ def to_plain(value: Any) -> Any:
     name = type(value).__name__
     for tag, (module, _) in _MODULES.items():
         if getattr(module, name, None) is type(value):
-            return {tag: [name, {key: to_plain(each) for key, each in vars(value).items()}]}
+            fields = {"parts": parts(value)} if isinstance(value, _LISTS) else vars(value)
+            return {tag: [name, {key: to_plain(each) for key, each in fields.items()}]}
     raise TypeError(f"{value!r} is code.")
 
 
@@ -85,6 +87,14 @@ def from_plain(plain: Any) -> Any:
     if tag in ("array", "tensor"):
         return np.array(content) if tag == "array" else pt.constant(np.array(content))
     (module, base), (name, attributes) = _MODULES[tag], content
-    node = base.__new__(getattr(module, name))
-    vars(node).update({key: from_plain(each) for key, each in attributes.items()})
+    kind, fields = getattr(module, name), {k: from_plain(each) for k, each in attributes.items()}
+    if kind in _LISTS:
+        return kind(_kernel_list(fields))
+    node = base.__new__(kind)
+    vars(node).update(fields)
     return node
+
+
+def _kernel_list(fields: Mapping[str, Any]) -> list[Any]:
+    lists = (value for value in fields.values() if isinstance(value, list | tuple))
+    return next(list(each) for each in lists if any(isinstance(x, BaseCovariance) for x in each))

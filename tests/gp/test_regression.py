@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pymc_postbayes as pb
+from pymc_postbayes.gp import trees
 from tests.gp.cases import contaminated, error, rejected, trend
 
 X, Y = contaminated()
@@ -74,3 +75,11 @@ def test_a_fit_does_not_wait_for_numba_to_load():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pymc_postbayes.gp.fitting" in loaded
     assert "numba" not in loaded
+
+
+def test_a_stored_kernel_holds_no_private_name_of_pymcs():
+    kernel = 2 * pm.gp.cov.ExpQuad(1, 1.0) + pm.gp.cov.Linear(1, 0.0)
+    plain = trees.to_plain(kernel)
+    assert "'_" not in repr(plain)
+    X = np.arange(4.0)[:, None]
+    np.testing.assert_allclose(trees.number(trees.from_plain(plain)(X)), trees.number(kernel(X)))
