@@ -12,6 +12,7 @@ from pymc_postbayes.core.inputs import as_floats
 from pymc_postbayes.core.memory import check_memory
 
 _RANK_TOLERANCE = 1e-10  # of the kernel's diagonal, which is 1
+_MEDIAN_POINTS = 500
 
 
 class Ball(Protocol):
@@ -104,7 +105,7 @@ def kernel_features(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return F, with F Fᵀ the Gaussian kernel's matrix on the points, and the bandwidths used."""
     flat = points.reshape(len(points), -1)
-    check_memory(4 * len(flat) ** 2, "The kernel matrix of the scenarios", "Use fewer of them.")
+    check_memory(2 * len(flat) ** 2, "The kernel matrix of the scenarios", "Use fewer of them.")
     if isinstance(bandwidth, str) and bandwidth == "auto":
         lengths = _median_lengths(flat, centre)
     else:
@@ -114,9 +115,10 @@ def kernel_features(
                 'bandwidth must be "auto", a positive number, or one for each entry of a scenario.'
             )
     scaled = (flat - centre @ flat) / lengths
-    gram = np.exp(-distance.cdist(scaled, scaled, "sqeuclidean") / 2)
+    gram = distance.cdist(scaled, scaled, "sqeuclidean")
+    np.exp(np.multiply(gram, -0.5, out=gram), out=gram)
     # The matrix is numerically singular, so a Cholesky factor needs pivots, and has few columns.
-    factor, pivots, rank, _ = lapack.dpstrf(gram, tol=_RANK_TOLERANCE, lower=1)
+    factor, pivots, rank, _ = lapack.dpstrf(gram.T, _RANK_TOLERANCE, lower=1, overwrite_a=True)
     return np.tril(factor[:, :rank])[np.argsort(pivots)], lengths
 
 
@@ -124,9 +126,13 @@ def _median_lengths(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Return the median distance between scenarios, with each coordinate in its own units."""
     sds = np.sqrt(centre @ (points - centre @ points) ** 2)
     sds = np.where(np.ptp(points[centre > 0], axis=0) > 0, sds, 1.0)
-    gaps = distance.pdist(points[centre > 0] / sds)
+    points, masses = points[centre > 0], centre[centre > 0]
+    if len(points) > _MEDIAN_POINTS:  # evenly spread by probability, so few give the same median
+        chosen = masses.cumsum().searchsorted(np.arange(0.5, _MEDIAN_POINTS) / _MEDIAN_POINTS)
+        chosen, masses = np.unique(chosen, return_counts=True)
+        points = points[chosen]
+    gaps = distance.pdist(points / sds)
     if not len(gaps):
         return sds
-    masses = centre[centre > 0]
     pairs = distance.squareform(np.outer(masses, masses), checks=False)
     return sds * np.quantile(gaps, 0.5, weights=pairs, method="inverted_cdf")

@@ -9,12 +9,14 @@ import numpy as np
 import pymc as pm
 from pymc.util import get_random_generator
 
-from pymc_postbayes.core.inputs import count, positive
+from pymc_postbayes.core.inputs import count, zero_or_positive
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.decisions.balls import Ball, KLBall, MMDBall, Simplex, kernel_features
 from pymc_postbayes.decisions.conic import Unbounded, solve
-from pymc_postbayes.decisions.scenarios import Scenarios, checked, read_scenarios
+from pymc_postbayes.decisions.scenarios import Scenarios, checked, like_columns, read_scenarios
 
 _LARGE_GAP = 1e-4  # between primal and dual, in sds of the cost
+_FLOATS_PER_ENTRY = 200  # of a scenario, in cvxpy and the solver
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,11 +133,12 @@ def decide(
         raise ValueError(f'ball must be "mmd" or "kl", not {ball!r}.')
     if ball == "kl" and support is not None:
         raise ValueError('A KL ball only reweighs the scenarios. Drop support, or use ball="mmd".')
-    is_zero = not isinstance(radius, str) and np.ndim(radius) == 0 and radius == 0
-    radius = 0.0 if is_zero else positive(radius, "radius, unless it is 0,", "auto")
+    radius = zero_or_positive(radius, "radius", "auto")
     rng = get_random_generator(random_seed)
     scenarios = read_scenarios(predictive, model, var_name, count(draws, "draws"), rng)
-    points, centre = _merge(scenarios.values, support)
+    points, centre = _merge(scenarios.values, like_columns(support, predictive))
+    what = f"A decision over {len(points):,} scenarios"
+    check_memory(_FLOATS_PER_ENTRY * points.size, what, "Use fewer of them.")
     region, radius, lengths = _build_ball(ball, radius, scenarios, points, centre, bandwidth)
 
     costs = _checked_costs(cost(x, points), points, variables)

@@ -86,6 +86,16 @@ def checked(values: Any, what: str) -> np.ndarray:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
+def like_columns(support: Any, scenarios: Any) -> Any:
+    """Put a table of support points in the column order of a table of scenarios."""
+    if not (hasattr(support, "columns") and hasattr(scenarios, "columns")):
+        return support
+    found, wanted = list(support.columns), list(scenarios.columns)
+    if set(found) != set(wanted):
+        raise ValueError(f"The support has the columns {found}, but the scenarios have {wanted}.")
+    return support[wanted]
+
+
 def _stacked(draws: xr.DataArray) -> np.ndarray:
     return np.concatenate(draws.transpose(*SAMPLE_DIMS, ...).values)
 

@@ -162,3 +162,9 @@ X = cp.Variable()
 def test_what_cannot_be_decided_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         pb.decide(**{"predictive": DEMAND, "cost": newsvendor, "x": X, "radius": 0.1} | changes)
+
+
+def test_the_bandwidth_of_many_scenarios_is_their_median_distance(rng):
+    demand = rng.gamma(9, 3, 900)
+    median = np.median(np.abs(demand[:, None] - demand)[np.triu_indices(900, 1)])
+    assert order_for(demand, radius=0.05).bandwidth.item() == pytest.approx(median, rel=0.01)
