@@ -10,15 +10,17 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.minimise import Solution, inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.diagnostics.fitted import Fitted, objective_values
 from pymc_postbayes.diagnostics.gaussians import Gaussian, bootstrap_gaussian
-from pymc_postbayes.diagnostics.psis import log_sum, smooth
+from pymc_postbayes.diagnostics.psis import good_k, log_sum, smooth
 
 _EASY_K, _EASY_SHARE = 0.5, 0.5  # weights alone serve if they leave this share of the draws
 _MAX_CORRECTIONS = 4
+_FEWEST_EFFECTIVE = 100  # draws, at which a mean is off by a tenth of an sd
+_ATTEMPTS, _FEW_ATTEMPTS = 30, 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,16 @@ class Carried:
         """The effective sample size, over the number of draws."""
         return float(1 / (len(self.theta) * np.sum(self.weights**2)))
 
+    @property
+    def is_easy(self) -> bool:
+        return self.pareto_k < _EASY_K and self.share > _EASY_SHARE
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether the weights have too heavy a tail, or leave too few draws, to be trusted."""
+        least = min(_FEWEST_EFFECTIVE / len(self.theta), _EASY_SHARE / 2)
+        return self.pareto_k > good_k(len(self.theta)) or self.share < least
+
 
 class Carrier:
     """Carries the draws of one fit. `n_solved` new draws refine each move of a bootstrap."""
@@ -52,8 +64,7 @@ class Carrier:
             return self._move_unweighted(target)
         rise = objective_values(target, theta) - self._values
         best = self._weigh(theta, rise, rise.mean())
-        is_easy = best.pareto_k < _EASY_K and best.share > _EASY_SHARE
-        if is_easy or not self.fitted.posterior.parameters.is_continuous:
+        if best.is_easy or not self.fitted.posterior.parameters.is_continuous:
             return best
 
         def weigh(moved: np.ndarray, log_volume: float) -> Carried:
@@ -64,7 +75,7 @@ class Carrier:
         found = weigh(moved, log_volume)
         best, log_volume = (found, log_volume) if found.share > best.share else (best, 0.0)
         for _ in range(_MAX_CORRECTIONS):
-            if best.pareto_k < _EASY_K and best.share > _EASY_SHARE:
+            if best.is_easy:
                 break
             found = weigh(best.theta + best.weights @ best.theta - best.theta.mean(0), log_volume)
             if not found.share > best.share:
@@ -72,12 +83,16 @@ class Carrier:
             best = found
         return best
 
-    @cached_property
+    @property
     def mode(self) -> np.ndarray:
         """The minimum nearest to the draws, with a hierarchy's scales at their medians."""
+        return self._minimum.theta[0]
+
+    @cached_property
+    def _minimum(self) -> Solution:
         start = np.median(self.fitted.theta, axis=0)
         start[self._moving] = self.fitted.centre[self._moving]
-        return self.fitted.objective.descend(start, self._moving, attempts=30).theta[0]
+        return self.fitted.objective.descend(start, self._moving, attempts=_ATTEMPTS)
 
     @cached_property
     def _moving(self) -> np.ndarray:
@@ -106,7 +121,9 @@ class Carrier:
         return objective.degree(objective.losses[0][0].parameters.blocks) <= 2
 
     def _approximate(self, objective: Objective) -> Gaussian:
-        mode = objective.descend(self.mode, self._moving, attempts=30).theta[0]
+        # If the fit itself has no minimum to be found, a long search for each target is wasted.
+        attempts = _ATTEMPTS if self._minimum.converged[0] else _FEW_ATTEMPTS
+        mode = objective.descend(self.mode, self._moving, attempts=attempts).theta[0]
         if self.fitted.is_bootstrap:
             return bootstrap_gaussian(objective, mode, self.n_solved)
         hessian = objective.hessian(mode, exact=self._is_gaussian)

@@ -17,7 +17,6 @@ from pymc_postbayes.diagnostics.carry import Carrier
 from pymc_postbayes.diagnostics.density import NoLogScore, with_expression
 from pymc_postbayes.diagnostics.draws import choose, observed_array, thinned
 from pymc_postbayes.diagnostics.fitted import Fitted
-from pymc_postbayes.diagnostics.psis import good_k
 from pymc_postbayes.diagnostics.replicates import CannotSimulate, replicate
 from pymc_postbayes.diagnostics.summary import as_matrix
 from pymc_postbayes.diagnostics.table import label_text, listed
@@ -86,17 +85,19 @@ def trace(fitted: Fitted, var_name: str | None, row: Any, values: Any) -> xr.Dat
 
     labels, before = as_matrix(fitted.constrained(fitted.theta))
     carrier, found, shifts = Carrier(fitted, _affordable(fitted, n_entries)), [], []
+    far = []
     for value in values:
         changed = data.values.copy()
         changed[where] = value
         carried = carrier.carry(_with_data(fitted, term, changed))
         found.append((carried.divergence, carried.pareto_k))
+        far += [f"{value:.4g}"] * carried.is_rough
         shifts.append(as_matrix(fitted.constrained(carried.theta))[1] @ carried.weights)
     divergence, k = np.transpose(found)
-    if (k > good_k(len(fitted.theta))).any():
+    if far:
         warnings.warn(
-            f"At {listed([f'{x:.4g}' for x in values[k > good_k(len(fitted.theta))]])} the "
-            "posterior changes too much for the draws to follow, so the influence there is rough.",
+            f"At {listed(far)} the posterior changes too much for the draws to follow, so the "
+            "influence there is rough.",
             stacklevel=3,
         )
     with np.errstate(all="ignore"):

@@ -128,12 +128,15 @@ def _draw_histogram(
     ci_prob: float,
     colour: str,
 ) -> list[Any]:
-    def bars(values: np.ndarray) -> np.ndarray:
-        return np.histogram(values, len(edges) - 1, (edges[0], edges[-1]), weights=counts)[0]
-
-    low, high = np.quantile([bars(x) for x in simulated], _tails(ci_prob), axis=0)
+    # The bins have one width. Values beyond them fall in two more, which are dropped.
+    sets, width = np.vstack([y, simulated]), len(edges) + 1
+    bins = np.clip(np.nan_to_num((sets - edges[0]) / (edges[1] - edges[0]) + 1), 0, width - 1)
+    cells = bins.astype(int) + width * np.arange(len(sets))[:, None]
+    bars = np.bincount(cells.ravel(), np.tile(counts, len(sets)), width * len(sets))
+    bars = bars.reshape(len(sets), width)[:, 1:-1]
+    low, high = np.quantile(bars[1:], _tails(ci_prob), axis=0)
     band = ax.stairs(high, edges, baseline=low, fill=True, color=colour, alpha=0.4)
-    seen = ax.stairs(bars(y), edges, color=DATA_COLOUR, linewidth=1.3)
+    seen = ax.stairs(bars[0], edges, color=DATA_COLOUR, linewidth=1.3)
     if n_far := np.count_nonzero((y < edges[0]) | (y > edges[-1])):
         style = {"transform": ax.transAxes, "ha": "right", "color": OUTLIER_COLOUR, "size": "small"}
         ax.text(0.98, 0.5, f"{n_far} off the scale", **style)

@@ -5,12 +5,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.diagnostics.draws import at_draws
 from pymc_postbayes.diagnostics.fitted import chunks
 from pymc_postbayes.graphs.forward import Sampler, resize
 from pymc_postbayes.graphs.program import evaluate
+
+_COPIES = 4  # of the simulated values, which scoring or plotting them holds
 
 
 class CannotSimulate(ValueError):
@@ -27,6 +30,8 @@ def replicate(
     rv = observation.recipe.distribution(observation.arguments)
     op = rv.owner.op
     row_ndim = len(shape) - getattr(op, "ndim_supp", 0)
+    what = f"Simulating '{name}' for {len(theta):,} draws"
+    check_memory(_COPIES * len(theta) * np.prod(shape), what, "Use fewer draws or rows.")
     values = np.empty((len(theta), *shape))
     try:
         # A user's function need not broadcast over draws as those of PyMC and PyTensor do.

@@ -13,7 +13,6 @@ from pymc_postbayes.core.inputs import as_floats, positive
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.diagnostics.carry import Carrier
 from pymc_postbayes.diagnostics.fitted import Fitted
-from pymc_postbayes.diagnostics.psis import good_k
 from pymc_postbayes.diagnostics.summary import beside, summarise
 from pymc_postbayes.diagnostics.table import listed
 
@@ -64,19 +63,20 @@ def sensitivity(
             "A bootstrap takes its spread from the data, and not from a learning rate. To see "
             "what its prior does, compare it with a fit that has prior_weight=0."
         )
-    carrier, tables, k = Carrier(fitted), {}, {}
+    carrier, tables, k, far = Carrier(fitted), {}, [], []
     for factor in sorted(factors | {1.0}):
         carried = carrier.carry(_scaled(fitted, factor))
         tables[factor] = summarise(fitted.constrained(carried.theta), ci_prob, carried.weights)
-        k[factor] = carried.pareto_k
-    if far := [f"{factor:g}" for factor in k if k[factor] > good_k(len(fitted.theta))]:
+        k.append(carried.pareto_k)
+        far += [f"{factor:g}"] * carried.is_rough
+    if far:
         warnings.warn(
             f"At the factors {listed(far)} the posterior changes too much for the draws to follow, "
-            "so those rows are rough. Use factors nearer to 1.",
+            "so those rows are rough. Use factors nearer to 1, or fit again at those rates.",
             stacklevel=2,
         )
     table = beside(tables, 1.0, "factor")
-    return table.assign(pareto_k=np.tile(list(k.values()), len(tables[1.0])))
+    return table.assign(pareto_k=np.tile(k, len(tables[1.0])))
 
 
 def _scaled(fitted: Fitted, factor: float) -> Objective:
