@@ -1,17 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := build/lowest
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test lint docs notebooks bench
+.PHONY: demo test test-lowest lint docs notebooks bench
 
 demo: .venv/installed
 	$(BIN)/python -m pymc_postbayes.demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(BIN)/python $(PYTEST)
+
+# The same tests on the floors in pyproject.toml. Compiled code is kept apart from that of .venv.
+test-lowest: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST) \
+		--resolution lowest-direct --requirements pyproject.toml --extra test
+	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/numba \
+		PYTENSOR_FLAGS=base_compiledir=$(abspath $(LOWEST))/pytensor $(LOWEST)/bin/python $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/ruff check --preview --select PLC2701,SLF001 pymc_postbayes
+	$(BIN)/lint-imports --no-logo --no-cache
+	$(BIN)/deptry .
 	$(BIN)/mypy
 
 docs: .venv/installed
