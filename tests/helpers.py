@@ -55,13 +55,13 @@ def loss_rows(model, name="y", **point):
     return -model.compile_fn(rows, **options)(point)
 
 
-def posterior_of(model, loss):
-    return build_posterior(model, with_losses(model, loss, None, None))
+def posterior_of(model, loss, counts=None):
+    return build_posterior(model, with_losses(model, loss, None, counts))
 
 
-def laplace(model, loss):
+def laplace(model, loss, counts=None):
     """Return each variable's mode and sd in unconstrained units, with no compiling for NUTS."""
-    posterior = posterior_of(model, loss)
+    posterior = posterior_of(model, loss, counts)
     objective, blocks = posterior.objective(), posterior.parameters.blocks
     moving = np.concatenate([b.index for b in blocks if b not in posterior.hierarchy.scales])
     mode = objective.descend(posterior.start, moving).theta[0]

@@ -1,8 +1,7 @@
-"""Data as users bring them, through pb.Potential and pb.sample."""
+"""What pb.Potential and pb.sample make of labels and bad data. See also tests/contracts/."""
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pymc as pm
 import pytest
 import xarray as xr
@@ -21,27 +20,47 @@ def fit_location(observed, **options):
 
 
 @pytest.mark.parametrize(
-    "observed",
-    [
-        Y.tolist(),
-        Y.astype(int),
-        Y.astype("float32"),
-        Y[:, None],
-        np.repeat(Y, 2)[::2],
-        pd.Series(Y, index=np.arange(10)[::-1]),
-        pl.Series(Y),
-        xr.DataArray(Y),
-        np.r_[Y, np.nan],
-        [*Y, None],
-        np.ma.masked_equal(np.r_[-1, Y], -1),
-        pd.Series([*Y, pd.NA], dtype="Int64"),
-        pl.Series([*Y, None]),
-    ],
+    "observed", [Y[:, None], np.r_[Y, np.nan], [np.ma.masked_equal([*Y, 0], 0)]]
 )
-def test_any_container_gives_the_clean_result(observed):
+def test_an_idle_axis_or_a_gap_changes_nothing(observed):
     np.testing.assert_allclose(
         draws(fit_location(observed), "mu"), draws(fit_location(Y), "mu"), atol=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    "index", [range(10), np.arange(10.0), list("abcdefghij"), pd.array(range(10), "Int64")]
+)
+def test_equal_or_unrelated_labels_pair_by_position(index):
+    weighted = fit_location(pd.Series(Y), frequency_weights=pd.Series(np.arange(10), index))
+    np.testing.assert_array_equal(weighted.calibration["frequency_weights_y"], np.arange(10))
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_named_axes_are_matched_by_name(declared):
+    y = xr.DataArray(Y[:9].reshape(3, 3), dims=("a", "b"))
+    counts = y.copy(data=np.arange(1.0, 10).reshape(3, 3))
+    with pm.Model(coords={"a": range(3), "b": range(3)}):
+        mu = pm.Normal("mu", 0, 50)
+        options = {"loss": pb.LogLoss(), "frequency_weights": counts.T}
+        if declared:
+            pb.Potential("y", pm.Normal.dist(mu), observed=y.T, dims=y.dims, **options)
+        else:
+            pm.Normal("y", mu, observed=y.values, dims=y.dims)
+        fit = sample(5) if declared else sample(5, **options)
+    np.testing.assert_array_equal(fit.observed_data["y"], y)
+    np.testing.assert_array_equal(fit.calibration["frequency_weights_y"], counts)
+
+
+def test_frequency_weights_may_be_a_pm_data():
+    with pm.Model():
+        counts, mu = pm.Data("counts", np.arange(10)), pm.Normal("mu", 0, 50)
+        pm.Normal("y", mu, observed=Y)
+        for given in (counts, "counts"):
+            fit = sample(5, loss=pb.LogLoss(), frequency_weights=given)
+            np.testing.assert_array_equal(fit.calibration["frequency_weights_y"], np.arange(10))
+        with pytest.raises(ValueError, match="frequency_weights of 'y' depend on a random"):
+            sample(loss=pb.LogLoss(), frequency_weights=counts * mu)
 
 
 @pytest.mark.parametrize(
@@ -65,10 +84,9 @@ def test_bad_data_are_named(observed, options, message):
         fit_location(observed, **options)
 
 
-@pytest.mark.parametrize("observed", [Y[:5], Y[:, None]])
-def test_mismatched_shapes_are_named(observed):
+def test_mismatched_shapes_are_named():
     with pm.Model(), pytest.raises(ValueError, match="parameters of 'y'"):
-        pb.Potential("y", pm.Normal.dist(pm.Normal("b") * Y, 1), observed=observed, loss=pb.WSM())
+        pb.Potential("y", pm.Normal.dist(pm.Normal("b") * Y, 1), observed=Y[:5], loss=pb.WSM())
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
