@@ -19,6 +19,9 @@ def report():
 import pymc_postbayes as pb
 
 report()
+import arviz_base  # which every result needs, and which may load JAX
+
+before = set(sys.modules)
 with pm.Model():
     pm.Normal("y", pm.Normal("mu"), 1, observed=[0.3, -0.2, 0.9, 0.1, 50])
     pb.sample(5, loss=pb.WSM())

@@ -21,13 +21,16 @@ X, Y = regression_data(np.random.default_rng(0), n=40, p=2, shift=20)
 ROWS = [f"r{i}" for i in range(40)]
 SAMPLERS = {
     "analytic": partial(sample, 200, method="analytic"),
-    "mcmc": partial(sample, 200, method="mcmc", tune=300),
+    "metropolis": partial(sample, 200),
+    "nuts": partial(sample, 200, method="mcmc", tune=300),
     "bootstrap": partial(bootstrap, 200),
 }
 ROBUST = ("WSM", "MMD", "DensityPower", "KSD")
 # Each is a sampler, a loss, and whether the model declares the loss with pb.Potential.
 CASES = [
-    *product(SAMPLERS, [*ROBUST, "LogLoss"], [False]),
+    *product(SAMPLERS, ["WSM", "MMD", "DensityPower"], [False]),
+    # The Metropolis chains leave these two to NUTS.
+    *product(["analytic", "nuts", "bootstrap"], ["KSD", "LogLoss"], [False]),
     *product(SAMPLERS, ["WSM", "own"], [True]),
     ("bootstrap", "TLS", False),
 ]
@@ -40,14 +43,20 @@ each_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 each_style = pytest.mark.parametrize("declared", [False, True], ids=["observed", "Potential"])
 
 
-def build(declared, y=Y, loss="WSM", knows_scale=False):
+def build(sampler, declared=False, y=Y, loss="WSM"):
+    """Return a regression that this sampler takes."""
     with pm.Model(coords={"row": ROWS, "term": ["intercept", "slope"]}) as model:
-        beta = pm.Normal("beta", 0, 10, dims="term")
+        if sampler == "metropolis":
+            beta = pm.Logistic("beta", pm.Normal("centre"), pm.Gamma("width", 20, 10), dims="term")
+        else:
+            beta = pm.Normal("beta", 0, 10, dims="term")
         mean = beta[0] + beta[1] * pm.Data("x", X[:, 1], dims="row")
         mean = pm.Deterministic("mean", mean, dims="row")
         if loss == "own":
             pb.Potential("y", observed=y, loss=lambda y: (y - mean) ** 2, dims="row")
             return model
+        # A loss that is not quadratic has exact draws for two scalars, but not for three.
+        knows_scale = sampler == "analytic" and loss in ("MMD", "DensityPower")
         sigma = 1.0 if knows_scale else pm.HalfNormal("sigma", 5)
         if declared:
             pb.Potential("y", pm.Normal.dist(mean, sigma), observed=y, loss=pb.WSM(), dims="row")
@@ -58,7 +67,7 @@ def build(declared, y=Y, loss="WSM", knows_scale=False):
 
 @cache
 def wsm_fit(sampler):
-    return SAMPLERS[sampler](model=build(False), loss=pb.WSM())
+    return SAMPLERS[sampler](model=build(sampler), loss=pb.WSM())
 
 
 def test_every_public_loss_has_a_case():
@@ -72,9 +81,7 @@ def test_every_public_loss_has_a_case():
     "ignore::zarr.errors.ZarrUserWarning", "ignore::zarr.errors.UnstableSpecificationWarning"
 )
 def test_result_contract(sampler, loss, declared, tmp_path):
-    # A loss that is not quadratic has exact draws for two scalars, but not for three.
-    knows_scale = sampler == "analytic" and loss in ("MMD", "DensityPower")
-    model = build(declared, Y, loss, knows_scale)
+    model = build(sampler, declared, Y, loss)
     before = dict(model.named_vars)
     options = {} if declared else {"loss": getattr(pb, loss)()}
     if loss == "TLS":
@@ -110,7 +117,9 @@ def check_draws(fit, sampler, model):
 
 def check_record(fit, sampler, loss):
     attrs, calibration = fit.posterior.attrs, fit.calibration
-    assert (attrs["inference_method"], attrs["loss_terms"]) == (sampler, "y")
+    assert attrs["inference_method"] == ("mcmc" if sampler in ("metropolis", "nuts") else sampler)
+    assert ("thinning" in attrs) == (sampler == "metropolis")
+    assert attrs["loss_terms"] == "y"
     assert loss == "own" or attrs["loss"].startswith(f"{loss}(")
     assert 0 < attrs["learning_rate"] < np.inf
     assert attrs["pymc_postbayes_version"] == pb.__version__
@@ -171,7 +180,7 @@ def check_in_pymc(fit, model):
 
 @each_sampler
 def test_a_seed_fixes_the_draws_and_var_names_chooses_among_them(sampler):
-    fit = SAMPLERS[sampler](model=build(False), loss=pb.WSM(), var_names=["sigma"])
+    fit = SAMPLERS[sampler](model=build(sampler), loss=pb.WSM(), var_names=["sigma"])
     assert list(fit.posterior) == ["sigma"]
     np.testing.assert_array_equal(draws(fit, "sigma"), draws(wsm_fit(sampler), "sigma"))
 
@@ -180,7 +189,7 @@ def test_a_seed_fixes_the_draws_and_var_names_chooses_among_them(sampler):
 def test_arviz_plots_take_a_result(sampler):
     fit = wsm_fit(sampler).copy()
     pm.sample_posterior_predictive(
-        fit, build(False), extend_inferencedata=True, random_seed=1, progressbar=False
+        fit, build(sampler), extend_inferencedata=True, random_seed=1, progressbar=False
     )
     plots = [
         plot(fit, var_names=["beta"]) for plot in (az.plot_trace, az.plot_rank, az.plot_forest)
@@ -194,10 +203,10 @@ def test_arviz_plots_take_a_result(sampler):
 def test_missing_rows_are_left_out_and_predicted(sampler, declared):
     y = np.where(np.arange(40) >= 38, np.nan, Y)
     if declared:
-        model = build(True, y)
+        model = build(sampler, True, y)
     else:
         with pytest.warns(ImputationWarning):
-            model = build(False, y)
+            model = build(sampler, False, y)
     fit = SAMPLERS[sampler](model=model, loss=pb.WSM())
     complete = sample(model=regression(X[:38], Y[:38]), loss=pb.WSM())
     np.testing.assert_allclose(
