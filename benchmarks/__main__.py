@@ -10,7 +10,7 @@ from pathlib import Path
 import pymc as pm
 
 PARTS = [
-    "posterior_speed",
+    "speed",
     "posterior_accuracy",
     "real_data",
     "bootstrap",
@@ -23,7 +23,7 @@ PARTS = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="part", help=f"of {PARTS}; by default all")
-parser.add_argument("--only", choices=["speed", "accuracy"], help="run one kind of table")
+parser.add_argument("--match", default="", help="a pattern for the titles of the calls to time")
 parser.add_argument("--sets", type=int, default=200, help="simulated data sets for each row")
 parser.add_argument("--data", type=Path, help="the folder of public data sets; see the docs")
 options = parser.parse_args()
@@ -42,6 +42,4 @@ print(
 )
 for part in options.parts or PARTS:
     module = import_module(f"benchmarks.{part}")
-    for kind in [options.only] if options.only else ["speed", "accuracy"]:
-        if tables := getattr(module, kind, None):
-            tables(options)
+    (module.tables if part == "speed" else module.accuracy)(options)

@@ -101,7 +101,9 @@ CASES = [
     Case("Bootstrap, regression, `MMD`", HEAVY, partial(contaminated, pb.MMD()), 50, 300),
     Case("Bootstrap, mixture of three Normals", "`pm.sample`", mixture, 150, 300),
     Case("Bootstrap, g-and-k as a `CustomDist`", "", partial(simulator, False), 200, 20000),
-    Case("Bootstrap, g-and-k as a `Simulator`", "`pm.sample_smc`", partial(simulator, True), 100, 200),
+    Case(
+        "Bootstrap, g-and-k as a `Simulator`", "`pm.sample_smc`", partial(simulator, True), 100, 200
+    ),
     Case("Bootstrap, Berkson error, `MMD`", LATENT, partial(measured, pb.Berkson), 60, 150),
     Case("Bootstrap, classical error, `MMD`", LATENT, partial(measured, pb.Classical), 60, 150),
 ]

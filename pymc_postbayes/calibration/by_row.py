@@ -24,6 +24,7 @@ from pymc_postbayes.losses.base import Loss
 
 _NODES = 33
 _NEGLIGIBLE = 1e-5  # a correlation this small is rounding, and would spoil conjugacy
+_STILL = 0.005  # a move, in the noise of one row, that leaves the moments as they were
 _GUARD_POSTERIOR_SDS, _GUARD_NOISE_SDS = 3.0, 0.5
 
 
@@ -43,6 +44,7 @@ class RowCalibration:
         self._at = dict(self._reference.at)
         self._fitted = judge.reference.fitted[judge.live]
         self._profile = judge.profile
+        self._moments, self._drift = self._integrate(), 0.0
         self._expand()
         if (
             np.average(
@@ -81,11 +83,14 @@ class RowCalibration:
             )
             moved += np.sum(step**2 * self._precision[:, k, k] * self.term.counts)
             self._at[predictor] = self._at[predictor] + step
+            self._drift += np.abs(step).max() / self._row_noise[k]
             if self._projection[:, k - 1].any():
                 self._at[self.judge.live] = (
                     self._at[self.judge.live] - self._projection[:, k - 1] * step
                 )
                 self._fitted = self._fitted - self._projection[:, k - 1] * step
+        if not self._drift < _STILL:
+            self._moments, self._drift = self._integrate(), 0.0
         self._expand()
         return np.sqrt(moved)
 
@@ -158,7 +163,7 @@ class RowCalibration:
         return term.rows(term.where_valid(loss), columns)
 
     def _expand(self) -> None:
-        curvature, variance = self._moments()
+        curvature, variance = map(np.copy, self._moments)
         with np.errstate(all="ignore"):
             sd = np.sqrt(np.einsum("nkk->nk", variance))
             self._curvature = np.maximum(curvature[:, 0, 0], 0)
@@ -206,7 +211,7 @@ class RowCalibration:
         share = self.judge.weights * self.judge.variance * self._rate * self._curvature * discount
         return discount * share.sum() / np.sum(share * discount)
 
-    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def _integrate(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's expected Hessian and gradient covariance under the model.
 
         The gradient has mean zero at every θ, so its expected derivative is minus its covariance
@@ -257,9 +262,8 @@ class RowCalibration:
             )
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
         mean, mean_score, cross, square = sums
-        return mean[:, :, None] * mean_score[:, None] - cross, square - mean[:, :, None] * mean[
-            :, None
-        ]
+        left = mean[:, :, None]
+        return left * mean_score[:, None] - cross, square - left * mean[:, None]
 
 
 def _stacked(rows: Rows, at: At, predictors: list) -> np.ndarray:

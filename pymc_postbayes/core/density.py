@@ -79,6 +79,12 @@ class Density:
     def is_identical(self) -> bool:
         """Whether all rows have the same distribution."""
         at = self.term.at(self.term.parameters.probe)
+        # In large units the probe moves the rows' parameters too little to show in their densities.
+        for predictor, value in at.items():
+            if predictor.size == self.term.values.size:
+                by_row = value.reshape(self.term.n_rows, -1)
+                if not np.allclose(by_row, by_row[0], 1e-14, 0):
+                    return False
         values = np.broadcast_to(np.quantile(self.z, 0.5, axis=0, method="lower"), self.z.shape)
         if self.term.elementwise:
             values = values[:1]

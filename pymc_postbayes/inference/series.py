@@ -10,13 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev, polynomial
 
+from pymc_postbayes.core.predictor import Predictor
+from pymc_postbayes.core.profile import At
 from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import batches, weighted, weighted_sum
 
 _NODES = chebyshev.chebpts2(13)
-_REACHES = (7.0, 5.0, 3.5)  # in posterior sds; a row with a guard nearby takes a shorter one
+_TO_POWERS = np.linalg.solve(
+    *(f(_NODES, 12) for f in (polynomial.polyvander, chebyshev.chebvander))
+)
+_REACHES = (7.0, 5.0, 3.6, 2.6)  # in posterior sds; a row with a guard nearby takes a shorter one
 _TOLERANCE = 0.01  # nats, in the sum over all rows of their largest errors
-_TRIALS = 8
+_TRIALS, _CHECKS = 32, 6
 
 
 @np.errstate(all="ignore")
@@ -24,26 +29,19 @@ def tabulated(rows: Rows, counts: np.ndarray, mode: np.ndarray, factor: np.ndarr
     """Return the rows as polynomials, or unchanged if no short ones are within the tolerance."""
     if not rows.elementwise or all(each.size == 1 for each in rows.predictors):
         return rows
-    centres = {each: each.value(mode[None]) for each in rows.predictors}
-    trials = mode + np.random.default_rng(0).standard_normal((_TRIALS, factor.shape[1])) @ factor.T
-    at = {each: each.value(trials) for each in rows.predictors}
+    normals = np.random.default_rng(0).standard_normal((_TRIALS, factor.shape[1]))
+    centre, *trials = (
+        {each: each.value(theta[None]) for each in rows.predictors}
+        for theta in (mode, *(mode + normals @ factor.T))
+    )
+    lead = max(rows.predictors, key=lambda each: each.size)
+    mix = _mix(rows, lead, trials[:_CHECKS])
+    origin, *positions = (sum(map(np.multiply, mix, at.values()))[0] for at in (centre, *trials))
+    spread = np.sqrt(sum((x - origin) ** 2 for x in positions) / _TRIALS) + 1e-100
 
-    # Any other predictors must act only by shifting the one that varies by row.
-    lead = max(range(len(at)), key=lambda k: rows.predictors[k].size)
-    slopes = np.nan_to_num(np.broadcast_arrays(*rows.slopes(at)))
-    mix = np.nan_to_num((slopes * slopes[lead]).sum(axis=1) / (slopes[lead] ** 2).sum(axis=0))
-    mix[lead] = 1
-    sds = (np.sqrt(each.variance(mode, factor @ factor.T)) for each in rows.predictors)
-    spread = sum(np.abs(share) * sd for share, sd in zip(mix, sds, strict=True)) + 1e-100
-
-    radius, moved = _REACHES[0] * spread, rows.predictors[lead]
+    radius = _REACHES[0] * spread
     for reach in (*_REACHES[1:], None):
-        values = np.concatenate(
-            [
-                rows.values({**centres, moved: centres[moved] + nodes[:, None] * radius})
-                for nodes in batches(_NODES, len(counts) * rows.n_nodes)
-            ]
-        )
+        values = [rows.values({**centre, lead: centre[lead] + t * radius})[0] for t in _NODES]
         series = np.linalg.solve(chebyshev.chebvander(_NODES, len(_NODES) - 1), values)
         tails = weighted(np.cumsum(np.abs(series[::-1]), axis=0)[::-1], counts)
         is_enough = tails.sum(axis=1) < _TOLERANCE
@@ -53,16 +51,23 @@ def tabulated(rows: Rows, counts: np.ndarray, mode: np.ndarray, factor: np.ndarr
             return rows
         radius = np.where(tails[-2] < _TOLERANCE / len(counts), radius, reach * spread)
 
-    kept = max(np.argmax(is_enough), 3)
-    to_powers = [
-        np.pad(chebyshev.cheb2poly(np.eye(k + 1)[k]), (0, kept - k - 1)) for k in range(kept)
-    ]
-    powers = np.transpose(to_powers) @ np.where(counts > 0, series[:kept], 0)
-    origin = sum(share * centre[0] for share, centre in zip(mix, centres.values(), strict=True))
+    series = np.where(counts > 0, series[: max(np.argmax(is_enough), 3)], 0)
+    powers = _TO_POWERS[: len(series), : len(series)] @ series
     derivatives = [polynomial.polyder(powers, order) for order in range(3)]
     quick = rows.computed_by(_Series(rows, mix / radius, origin / radius, derivatives))
-    error = weighted_sum(quick.values(at) - rows.values(at), counts)
-    return quick if np.all(np.abs(error) < _TOLERANCE) else rows
+    errors = [weighted_sum(quick.values(at) - rows.values(at), counts) for at in trials[:_CHECKS]]
+    return quick if np.all(np.abs(errors) < _TOLERANCE) else rows
+
+
+def _mix(rows: Rows, lead: Predictor, trials: Sequence[At]) -> np.ndarray:
+    """Return how far a unit of each predictor shifts the `lead`, supposing that is all it does."""
+    if len(rows.predictors) == 1:
+        return np.ones((1, lead.size))
+    slopes = np.nan_to_num(np.hstack([np.broadcast_arrays(*rows.slopes(at)) for at in trials]))
+    k = rows.predictors.index(lead)
+    mix = np.nan_to_num((slopes * slopes[k]).sum(axis=1) / (slopes[k] ** 2).sum(axis=0))
+    mix[k] = 1
+    return mix
 
 
 @dataclass(frozen=True)

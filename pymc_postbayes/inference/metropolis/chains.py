@@ -4,7 +4,7 @@ Proposals do not depend on the chain's state, so all of them are scored at once.
 weights also say beforehand how well the chains will mix, and so how much to thin them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,8 +18,9 @@ from pymc_postbayes.inference.metropolis.mixture import Mixture
 from pymc_postbayes.inference.sweep import quickened, values_at
 
 _MAX_SIZE, _MAX_SCALES = 600, 12
-_ROUNDS, _ROUND_DRAWS, _BATCH_DRAWS = 6, 500, 4000
-_MAX_THINNING = 12
+_ATTEMPTS, _ROUNDS, _ROUND_DRAWS = 3, 10, 500
+_HOPELESS, _AMPLE = 0.08, 0.75  # effective shares of the proposals
+_GOOD_THINNING, _MAX_THINNING = 4, 12
 _AUTOCORRELATION_TIME = 1.7  # of the thinned chains: so many draws are worth one independent draw
 _LONGEST_STAY = 12  # draws, in expectation, at the stickiest proposal
 
@@ -79,7 +80,10 @@ class _Proposal:
         if conditional is not None:
             x = x[:, conditional.outer]
             conditional = conditional.refined(x, weights > 0.01, rng)
-        return type(self)(self.objective, self.mixture.refitted(x, weights, rng), conditional)
+        mixture = self.mixture.refitted(x, weights, rng)
+        if batch.efficiency < 0.5:  # draws that missed part of the mass understate its spread
+            mixture = replace(mixture, factor=mixture.factor * (1 + 0.5 / x.shape[1]))
+        return type(self)(self.objective, mixture, conditional)
 
 
 @np.errstate(all="ignore")  # a remote proposal may overflow, and is then never accepted
@@ -88,15 +92,20 @@ def run_chains(
 ) -> Chains | None:
     """Sample around the pilot fit, or return None if no proposal found is good enough."""
     proposal = _first_proposal(posterior)
-    found = proposal and _adapt(proposal, rng)
-    if found is None:
+    if proposal is None:
         return None
-    proposal, batch = found
-    while (thinning := _thinning(batch.weights)) <= _MAX_THINNING:
-        missing = thinning * chains * draws - len(batch.theta)
-        if missing <= 0:
-            return _walk(batch, chains, draws, rng)
-        batch = batch.joined(proposal.draw(min(missing, max(_BATCH_DRAWS, len(batch.theta))), rng))
+    batch = proposal.draw(_ROUND_DRAWS, rng)
+    for attempt in range(_ATTEMPTS):
+        proposal, batch = _adapt(proposal, batch, rng, is_forced=attempt > 0)
+        if batch.efficiency < _HOPELESS:
+            break
+        # More draws may reveal a tail that the proposal neglects, and mending that may be cheaper.
+        limit = _GOOD_THINNING if attempt + 1 < _ATTEMPTS else _MAX_THINNING
+        while (thinning := _thinning(batch.weights)) <= limit:
+            missing = thinning * chains * draws - len(batch.theta)
+            if missing <= 0:
+                return _walk(batch, chains, draws, rng)
+            batch = batch.joined(proposal.draw(min(missing, 3 * len(batch.theta)), rng))
     return None
 
 
@@ -118,24 +127,22 @@ def _first_proposal(posterior: Posterior) -> _Proposal | None:
     return _Proposal(objective, mixture, conditional)
 
 
-def _adapt(proposal: _Proposal, rng: np.random.Generator) -> tuple[_Proposal, _Batch] | None:
-    """Improve a proposal until that stops paying, and return it with its first draws."""
-    best = proposal, proposal.draw(_ROUND_DRAWS, rng)
-    proposal, batch = best
-    pooled = batch
+def _adapt(
+    proposal: _Proposal, batch: _Batch, rng: np.random.Generator, is_forced: bool
+) -> tuple[_Proposal, _Batch]:
+    """Improve a proposal until that stops paying, and return the best with its draws."""
+    best, pooled, idle = (proposal, batch), batch, 0
+    # The first nodes of a conditional do not reach the tails, where the weights would not tell.
+    n_forced = int(is_forced) or 2 * (proposal.conditional is not None)
     for number in range(_ROUNDS):
-        is_rough = proposal.conditional is not None and number < 2  # its nodes miss the tails
-        if batch.efficiency > 0.85 and not is_rough:
+        is_done = number >= n_forced and (batch.efficiency > _AMPLE or idle == 2)
+        if is_done or np.isfinite(batch.log_weight).mean() < 0.2:
             break
-        if np.isfinite(batch.log_weight).mean() < 0.2:
-            return None
         proposal = proposal.adapted(pooled, rng)
         batch = proposal.draw(_ROUND_DRAWS, rng)
-        has_gained = batch.efficiency > 1.15 * best[1].efficiency
-        if is_rough or batch.efficiency > 0.9 * best[1].efficiency:
+        idle = 0 if batch.efficiency > 1.1 * best[1].efficiency else min(idle + 1, 2)
+        if number < n_forced or batch.efficiency > 0.9 * best[1].efficiency:
             best = proposal, batch
-        if number and not has_gained:
-            break
         pooled = pooled.joined(batch) if pooled.efficiency > batch.efficiency / 3 else batch
     return best
 
