@@ -24,7 +24,7 @@ type Columns = dict[Variable, Column]
 _POOL = 2000
 _REFERENCE_SIMULATIONS, _REFERENCE_SETS = 20000, 64
 _CUTOFF = 3.8
-_SPREAD = 1.6  # of the points at which an emulator is fitted, in posterior sds
+SPREAD = 1.6  # of the points at which an emulator is fitted, in posterior sds
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Pooled:
     is_free: bool
 
     shares_noise = False
-    spread = _SPREAD
+    spread = SPREAD
 
     @classmethod
     def around(
@@ -82,6 +82,16 @@ class Pooled:
     def of_nodes(self, values: Variable, weights: Variable, columns: Columns) -> Variable:
         """Return the summary of weighted simulations, as a graph."""
         return weights @ self._similarities(values[:, :, 0], columns) @ self._mixing(columns)
+
+    def scalar_draws(self, replicates: Replicates, theta: np.ndarray) -> tuple[np.ndarray, Any]:
+        """Return simulations of scalar rows, as (simulation, row), and the rows' bandwidths."""
+        sets = _draw(replicates, theta, -(-_POOL // self.term.n_rows))
+        return sets.reshape(-1, 1), self.unit[0]
+
+    def of_masses(self, values: np.ndarray, chances: Variable, columns: Columns) -> Variable:
+        """Return the summary of fixed `values` of shape (node, row), given their chances."""
+        features = self.features.mean(((values - self.centre) / self.unit)[None])
+        return chances[:, 0] @ self.term.array(columns, features)
 
     def curvature(self, mean: Rows, theta: np.ndarray, factor: np.ndarray) -> np.ndarray:
         """Return the Gauss-Newton Hessian, from differences along the columns of `factor`.
@@ -181,7 +191,7 @@ class RowWise:
     @property
     def spread(self) -> float:
         """Among many rows, each moves so little in a posterior sd that noise would hide it."""
-        return max(_SPREAD, 0.25 * np.sqrt(self.term.counts.sum() / len(self.term.index)))
+        return max(SPREAD, 0.25 * np.sqrt(self.term.counts.sum() / len(self.term.index)))
 
     def work(self, n_nodes: int) -> int:
         return n_nodes**2 * self.term.points.size
@@ -204,6 +214,17 @@ class RowWise:
         fit = (weights * self.kernel.between(values, data)).sum(axis=0)
         return term.array(columns, self.keep, 1) * pairs - 2 * fit
 
+    def scalar_draws(self, replicates: Replicates, theta: np.ndarray) -> tuple[np.ndarray, Any]:
+        return _draw(replicates, theta, _REFERENCE_SETS)[0], self.unit[0]
+
+    def of_masses(self, values: np.ndarray, chances: Variable, columns: Columns) -> Variable:
+        array, places = self.term.array, (values / self.unit).T
+        pairs = array(columns, self.kernel((places[:, :, None] - places[:, None]) ** 2))
+        data = self.term.y / array(columns, self.unit[0], 1)
+        fit = self.kernel.between(array(columns, places)[None], data[None, :, None])
+        smoothed = (pairs @ chances.T[..., None])[..., 0] * array(columns, self.keep, 1)[:, None]
+        return (chances.T * (smoothed - 2 * fit)).sum(axis=1)
+
     def rows(self, summary: Variable, columns: Columns) -> Variable:
         return summary
 
@@ -214,10 +235,17 @@ class RowWise:
 def kernel_for(term: SimulatedTerm, is_alike: bool) -> tuple[Kernel, Any]:
     """Return the kernel and its unit, which is None where each row is to have its own."""
     kernel, length = term.observation.loss.shape
-    if length is not None or not is_alike:
-        return kernel, length and np.full(term.event_size, length)
-    unit = robust_scales(term.points, term.counts, term.name)
-    lengths = resolving_lengths(term.points / unit[:, None], term.counts)
+    if length is not None:
+        return kernel, np.full(term.event_size, length)
+    unit: Any = None
+    lengths: tuple[float, ...] = (1.0,)
+    if is_alike:
+        unit = robust_scales(term.points, term.counts, term.name)
+        lengths = resolving_lengths(term.points / unit[:, None], term.counts)
+    # A kernel as wide as a row's whole spread would blur its components or categories together.
+    has_parts = term.family == "Mixture" or (term.discrete and not term.observation.recipe.is_users)
+    if has_parts and term.event_size == 1 and len(lengths) == 1:
+        lengths = (1.0, 0.25)
     return replace(kernel, lengths=lengths), unit
 
 

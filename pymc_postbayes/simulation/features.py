@@ -9,6 +9,7 @@ from scipy import linalg, spatial, stats
 from pymc_postbayes.core.kernels import Kernel
 
 _MAX_LANDMARKS, _MAX_PAIRED = 300, 1000
+_DETAIL = 0.04  # Normal data have 0.0001, Laplace data 0.01 and three separate modes about 0.15
 _CELLS = 16  # to a bandwidth, within each of which scalar values are merged
 
 
@@ -87,7 +88,18 @@ def resolving_lengths(points: np.ndarray, counts: np.ndarray) -> tuple[float, ..
     distances = spatial.distance.pdist(np.clip(sample.T, -1e150, 1e150))
     normal = np.divide(*stats.chi.ppf([0.05, 0.5], len(points)))
     finest = np.quantile(distances[distances > 0], 0.05) / normal if len(distances) > 100 else 1
-    return (1.0,) if finest > 0.5 else tuple(x for x in 3.0 ** -np.arange(5) if x > finest / 6)
+    if finest > 0.5 and not (len(sample) == 1 and _has_detail(sample[0])):
+        return (1.0,)
+    return tuple(x for x in 3.0 ** -np.arange(5) if x > min(finest, 1) / 6)
+
+
+def _has_detail(values: np.ndarray) -> bool:
+    """Say whether values have more power at frequencies that the kernel misses than one mode has.
+
+    Separate modes of similar height leave the small distances no commoner than a single mode does.
+    """
+    waves = np.exp(1j * np.linspace(2.5, 6, 15)[:, None] * np.clip(values, -1e9, 1e9))
+    return bool(np.mean(np.abs(waves.mean(axis=1)) ** 2) > _DETAIL + 4 / len(values))
 
 
 def robust_scales(points: np.ndarray, counts: np.ndarray, name: str) -> np.ndarray:

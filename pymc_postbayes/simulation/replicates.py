@@ -18,6 +18,7 @@ type Summary = Callable[[np.ndarray], np.ndarray]
 
 _MAX_EVENT = 20
 _TRIALS = 12  # data sets from which the rows' likeness and independence are judged
+_MAX_COMPARED = 20000  # rows
 _SIGNIFICANT = 1e-7
 
 
@@ -177,6 +178,8 @@ class Replicates:
 
 def _rows_are_alike(sets: np.ndarray) -> bool:
     """Test whether the rows differ in level or spread, by an analysis of variance of ranks."""
+    if sets.shape[2] > _MAX_COMPARED:
+        sets = sets[..., np.random.default_rng(0).choice(sets.shape[2], _MAX_COMPARED, False)]
     _, n_sets, n_rows = sets.shape
     ranks = stats.rankdata(sets, axis=2) / n_rows
     for scores in (*ranks, *np.abs(ranks - 0.5)):

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_postbayes.calibration.simulated.estimate import Estimate, SimulatedBound
-from pymc_postbayes.simulation.comparisons import Columns, Pooled
+from pymc_postbayes.simulation.comparisons import SPREAD, Columns, Pooled
 from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design, n_terms
 
 # Errors of a parameter's centre, in posterior sds. The first adds 4% to its variance.
@@ -15,6 +15,7 @@ _TARGET_ERROR, _NOTABLE_ERROR = 0.2, 0.4
 _MISFIT = 3  # sds of the data, beyond which a rough emulator's region is too curved for it
 _STRIDE = 2  # sds of a design, within which a rough emulator is trusted
 _WIDENING = 3
+_REACH = 0.9  # of a design's radius, where a barrier begins
 _MAX_PARAMETERS = 20
 _MAX_MOVES, _MAX_ROUGH_PASSES, _MAX_POOLED_PASSES, _MAX_SETS = 6, 8, 6, 40000
 
@@ -28,7 +29,7 @@ def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
             f"differentiated is fitted only up to {_MAX_PARAMETERS}. Fix some, or give it a logp."
         )
     is_in_view = _approach(estimate, prior_sds[term.index, None])
-    runs = _Runs(estimate, max(5 * n_terms(size, 3 if size <= 7 else 2) // 2, 100), 0)
+    runs = _Runs(estimate, _n_points(size), 0)
     most = _MAX_SETS // (len(runs.points) * estimate.comparison.sets_per_pass)
     if isinstance(estimate.comparison, Pooled):
         most = min(most, _MAX_POOLED_PASSES) if is_in_view else 2
@@ -70,6 +71,37 @@ def emulate(estimate: Estimate, prior_sds: np.ndarray) -> SimulatedBound:
             stacklevel=2,
         )
     return bound
+
+
+def condense(estimate: Estimate, exact: SimulatedBound) -> SimulatedBound | None:
+    """Return an emulator of a loss that has no noise, but is costly. It must be finite."""
+    term = estimate.term
+    points = design(
+        estimate.theta, SPREAD * estimate.factor, term.index, _n_points(len(term.index))
+    )
+    summary = term.rows(exact.summary, exact.columns)
+    values = np.vstack([summary.values(term.at(theta)) for theta in points])
+    if not np.isfinite(values).all():
+        return None
+    places = term.rows(coordinates(term)).values(term.at(points))
+    return _as_bound(estimate, Polynomial.fit(places, values), values)
+
+
+def _n_points(size: int) -> int:
+    return max(5 * n_terms(size, 3 if size <= 7 else 2) // 2, 100)
+
+
+def _as_bound(
+    estimate: Estimate, polynomial: Polynomial, values: np.ndarray, reach: float | None = None
+) -> SimulatedBound:
+    """Return the loss of summaries at the polynomial's points, with a barrier where those end."""
+    term, reach = estimate.term, reach or _REACH * polynomial.radius
+    columns: Columns = {}
+    monomials, distance = polynomial.graph(term, columns)
+    summary = monomials @ term.array(columns, polynomial.solver @ values)
+    excess = pt.maximum(distance - term.array(columns, np.array(reach)), 0)
+    barrier = term.array(columns, np.array(10 / term.counts.sum())) * excess**2
+    return estimate.bound(summary, columns, barrier, takes_other_data=False)
 
 
 def _approach(estimate: Estimate, prior_sds: np.ndarray) -> bool:
@@ -167,22 +199,12 @@ class _Runs:
     def is_at_edge(self, theta: np.ndarray) -> bool:
         polynomial = self._polynomial
         place = (self._places(theta)[0] - polynomial.centre) @ polynomial.whitening
-        return bool(np.linalg.norm(place) > self._reach)
+        return bool(np.linalg.norm(place) > _REACH * polynomial.radius)
 
     def bound(self, chosen: slice = slice(None), reach: float | None = None) -> SimulatedBound:
-        """Return the loss from some of the passes, with a barrier where the design ends."""
-        term = self.estimate.term
+        """Return the loss from some of the passes."""
         values = np.mean(self.passes[chosen], axis=0)[self._is_valid]
-        columns: Columns = {}
-        monomials, distance = self._polynomial.graph(term, columns)
-        summary = monomials @ term.array(columns, self._polynomial.solver @ values)
-        excess = pt.maximum(distance - term.array(columns, np.array(reach or self._reach)), 0)
-        barrier = term.array(columns, np.array(10 / term.counts.sum())) * excess**2
-        return self.estimate.bound(summary, columns, barrier, takes_other_data=False)
-
-    @property
-    def _reach(self) -> float:
-        return 0.9 * self._polynomial.radius
+        return _as_bound(self.estimate, self._polynomial, values, reach)
 
     def _places(self, theta: np.ndarray) -> np.ndarray:
         return self._coordinates.values(self.estimate.term.at(theta))

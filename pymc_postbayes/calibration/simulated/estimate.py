@@ -70,10 +70,10 @@ class Estimate:
                 self._descend(bound := build())
         return bound
 
-    def gap(self, one: Bound, other: Bound) -> float:
+    def gap(self, one: Bound, other: Bound, n_points: int | None = None) -> float:
         """Return how far apart two losses put the fit, in posterior sds for each parameter."""
         index = self.term.index
-        points = design(self.theta, self.factor, index, 16 + 4 * len(index))
+        points = design(self.theta, self.factor, index, n_points or 16 + 4 * len(index))
         slopes: list = [
             sum(objective.value_and_gradient(x)[1].sum(axis=0) for x in np.array_split(points, 4))
             for objective in (

@@ -1,26 +1,22 @@
-"""From a simulator to its loss: search, and then fixed noise or an emulator."""
+"""From a simulator to its loss: search, and then a quadrature or an emulator."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.simulated.emulation import emulate
-from pymc_postbayes.calibration.simulated.estimate import Estimate, SimulatedBound
+from pymc_postbayes.calibration.simulated.estimate import Estimate
+from pymc_postbayes.calibration.simulated.quadrature import on_masses, on_nodes
 from pymc_postbayes.core.objective import Objective
-from pymc_postbayes.core.rows import Column
 from pymc_postbayes.losses.base import Bound
-from pymc_postbayes.simulation.comparisons import Columns, Pooled, compare, kernel_for
+from pymc_postbayes.simulation.comparisons import Pooled, compare, kernel_for
+from pymc_postbayes.simulation.masses import Masses
 from pymc_postbayes.simulation.nodes import Nodes
 from pymc_postbayes.simulation.replicates import Replicates, SimulatedTerm
 from pymc_postbayes.simulation.start import Start
-
-_NODE_ERROR = 0.1  # of a parameter's centre, in posterior sds
-_CHEAP_WORK, _MAX_WORK = 2e5, 2e7  # kernel values in one evaluation
-_FEW_PARAMETERS = 10
 
 
 def fit_simulator(
@@ -37,18 +33,22 @@ def fit_simulator(
     start = Start(replicates, prior)
     is_alike, is_noisy = replicates.examine(start.candidates()[::-1])
     nodes = Nodes.of(term, is_alike)
-    if is_alike:
+    masses = Masses.of(term, is_alike)
+    found = None if is_alike and (nodes or not masses) else by_density()
+    if found is None and is_alike:
         found = replace(start, nodes=nodes).for_like_rows(*kernel_for(term, is_alike)).leader
-    else:
-        found = by_density() or start.for_unlike_rows(is_noisy).leader
-    theta, factor = found
+    theta, factor = found or start.for_unlike_rows(is_noisy).leader
     if not is_noisy:
         replicates.check_trend(theta)
     replicates.check_independent(theta)
 
     comparison = compare(replicates, theta, is_alike)
     estimate = Estimate(replicates, prior, comparison, theta, factor)
-    bound = (nodes and _on_nodes(estimate, nodes)) or emulate(estimate, start.sds)
+    bound = (
+        (nodes and on_nodes(estimate, nodes))
+        or (masses and on_masses(estimate, masses))
+        or emulate(estimate, start.sds)
+    )
 
     comparison, theta, columns = estimate.comparison, estimate.theta, dict(bound.columns)
     weights = comparison.weights(replicates, theta)
@@ -59,27 +59,3 @@ def fit_simulator(
     settings = {"bandwidth": np.exp(np.log(comparison.unit).mean(axis=0)), "outlier_share": share}
     weight = term.array(columns, weights)
     return replace(bound, columns=columns, weight=weight, settings=settings, start=theta)
-
-
-def _on_nodes(estimate: Estimate, nodes: Nodes) -> SimulatedBound | None:
-    """Double the nodes until that leaves the fit in place, or give up if they grow costly."""
-    term = estimate.term
-
-    def build(size: int) -> SimulatedBound:
-        noise, weights = nodes.rule(size)
-        columns: Columns = {nodes.noise: Column(noise)}
-        summary = estimate.comparison.of_nodes(nodes.values, term.array(columns, weights), columns)
-        return estimate.bound(summary, columns, work=estimate.comparison.work(size))
-
-    can_emulate = term.observation.learning_rate == "auto" and len(term.index) <= _FEW_PARAMETERS
-    limit = _CHEAP_WORK if can_emulate else _MAX_WORK
-    size = 64 if isinstance(estimate.comparison, Pooled) else 16
-    if not isinstance(estimate.comparison, Pooled) and estimate.comparison.work(size) <= limit:
-        estimate.settle(partial(build, size))
-        estimate.judge_rows_again()
-    while estimate.comparison.work(size) <= limit:
-        finer = estimate.settle(partial(build, 2 * size))
-        if estimate.gap(bound := build(size), finer) < _NODE_ERROR:
-            return bound
-        size *= 2
-    return None
