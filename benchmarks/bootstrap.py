@@ -1,73 +1,17 @@
-"""The posterior bootstrap, beside NUTS, a refitting loop and statsmodels' robust errors."""
+"""The posterior bootstrap, beside statsmodels' robust errors."""
 
 import time
 from functools import partial
 
-import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import statsmodels.api as sm
-from scipy import special
-from sklearn.linear_model import LogisticRegression
 
 import pymc_postbayes as pb
 from benchmarks.common import design, flat_draws, header, regression, row
-from benchmarks.timing import in_new_process
 
 bootstrap = partial(pb.sample_bootstrap, random_seed=1, progressbar=False)
-LOOP_DRAWS = 200
-
-
-def logistic(n):
-    rng = np.random.default_rng(0)
-    X = design(rng, n, 20)
-    y = rng.random(n) < special.expit(X @ rng.normal(0, 0.3, 20))
-    with pm.Model() as model:
-        pm.Bernoulli("y", logit_p=X @ pm.Normal("beta", 0, 10, shape=20), observed=y)
-    return X, y, model
-
-
-def nuts_draws(model):
-    """Return the draws for each chain that give a smallest bulk or tail ESS of 4000."""
-    fit = pm.sample(model=model, chains=4, random_seed=1, quiet=True)
-    least = min(float(az.ess(fit, method=kind)["beta"].min()) for kind in ("bulk", "tail"))
-    return int(1000 * 4000 / least)
-
-
-def calls(n=10000, draws=1000, nuts=1000):
-    X, y, model = logistic(n)
-
-    def loop():
-        rng, peer = np.random.default_rng(0), LogisticRegression(alpha=0.01, warm_start=True)
-        return [peer.fit(X[:, 1:], y, rng.exponential(size=n)).coef_ for _ in range(LOOP_DRAWS)]
-
-    ours = partial(bootstrap, draws, model=model)
-    return {
-        "2 cores": partial(ours, cores=2),
-        "1 core": partial(ours, cores=1),
-        "jax": partial(ours, backend="jax"),
-        "nuts": partial(pm.sample, nuts, model=model, chains=4, random_seed=1, quiet=True),
-        "loop": loop,
-    }
-
-
-def speed(options):
-    nuts = nuts_draws(logistic(10000)[2])
-    header("4000 draws, n = 10,000, 20 coefficients", "Cold, s", "Warm, s", "Peak, GB", "÷ ours")
-    ours = None
-    for title, side, scale in [
-        ("`pb.sample_bootstrap`, 2 cores", "2 cores", 1),
-        ("The same, 1 core", "1 core", 1),
-        ('The same, `backend="jax"` on the CPU', "jax", 1),
-        (f"`pm.sample`, 4 × {nuts} draws", "nuts", 1),
-        (f"scikit-learn refits, {LOOP_DRAWS} timed", "loop", 4000 / LOOP_DRAWS),
-    ]:
-        cold, warm, peak = in_new_process(partial(calls, nuts=nuts), side)
-        ours = ours or warm
-        row(title, *(f"{x:.2f}" for x in (cold * scale, warm * scale, peak, warm * scale / ours)))
-    found = in_new_process(partial(calls, 10**6, 25), "2 cores")
-    row("100 draws, n = 1,000,000", *(f"{x:.2f}" for x in found), "")
 
 
 def heteroscedastic(rng, n, is_clustered=False):

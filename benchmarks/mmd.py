@@ -1,7 +1,6 @@
 """MMD inference for simulators and for covariates with error, beside ABC and ignoring the error."""
 
 import time
-import timeit
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,6 @@ import pymc_postbayes as pb
 from benchmarks import simulators
 from benchmarks.common import flat_draws, header, row
 from benchmarks.simulators import G_AND_K, TOGGLE, g_and_k, g_and_k_data, sigmoid_regression
-from benchmarks.timing import in_new_process
 
 bootstrap = partial(pb.sample_bootstrap, loss=pb.MMD(), random_seed=1, progressbar=False)
 
@@ -41,54 +39,12 @@ def timed(call):
     return call(), time.perf_counter() - began
 
 
-def g_and_k_calls(n=2048):
-    y = g_and_k_data(np.random.default_rng(0), 0.1, n)
-    return [partial(bootstrap, model=g_and_k(y, is_black_box)) for is_black_box in (False, True)]
-
-
-def sigmoid_calls():
-    laws = pb.Berkson, pb.Classical
-    models = [sigmoid_regression(np.random.default_rng(0), law, 200) for law in laws]
-    errors = [{"x": law(pm.Normal.dist(0, 1))} for law in laws]
-    return [
-        partial(bootstrap, model=m, measurement_error=e)
-        for m, e in zip(models, errors, strict=True)
-    ]
-
-
-def wasserstein_abc(y):
-    """Compare sorted values by absolute differences, at a tolerance of about the noise's."""
-    model = g_and_k(y, True, sum_stat="sort", distance="laplace", epsilon=0.01 * len(y))
-    return pm.sample_smc(model=model, chains=2, cores=2, random_seed=1, progressbar=False)
-
-
-def speed(options):
-    header("4000 draws", "Cold, s", "Warm, s", "Peak, GB", "Warm, ms a draw")
-    for title, build, side in [
-        ("g-and-k, n = 2048, `CustomDist`", g_and_k_calls, 0),
-        ("g-and-k, n = 2048, `Simulator`", g_and_k_calls, 1),
-        ("g-and-k, n = 200,000, `CustomDist`", partial(g_and_k_calls, 200000), 0),
-        ("Sigmoid, n = 200, Berkson", sigmoid_calls, 0),
-        ("Sigmoid, n = 200, classical", sigmoid_calls, 1),
-    ]:
-        cold, warm, peak = in_new_process(build, side, repeats=1)
-        row(title, *(f"{x:.2f}" for x in (cold, warm, peak, warm / 4)))
-    x, y = np.linspace(0, 9, 512)[:, None], np.linspace(0, 9, 2048)
-    gram = min(timeit.repeat(lambda: np.exp(-((x - y) ** 2) / 2), number=1, repeat=20))
-    row("One 512 × 2048 Gram matrix in NumPy", "", "", "", f"{1000 * gram:.2f}")
-    against_abc()
-
-
 def against_abc():
-    g_and_k_calls()[0]()  # so that the times are warm
-    header("g-and-k, 4000 draws", "MMD, s", "NMSE", "Wasserstein ABC, s", "NMSE")
+    header("g-and-k, n = 2048", "NMSE of MMD", "Of Wasserstein ABC")
     for share in (0, 0.1):
         y = g_and_k_data(np.random.default_rng(0), share)
-        cells = []
-        for call in (partial(bootstrap, model=g_and_k(y)), partial(wasserstein_abc, y)):
-            fit, elapsed = timed(call)
-            cells += [f"{elapsed:.1f}", f"{nmse(*table(fit, G_AND_K)):.4f}"]
-        row(f"{share:.0%} outliers", *cells)
+        fits = bootstrap(model=g_and_k(y)), simulators.wasserstein_abc(y, 2000)()
+        row(f"{share:.0%} outliers", *(f"{nmse(*table(fit, G_AND_K)):.4f}" for fit in fits))
 
 
 def g_and_k_accuracy(options):
@@ -182,6 +138,7 @@ def schools():
 
 def accuracy(options):
     g_and_k_accuracy(options)
+    against_abc()
     schools()
     measurement_error(options)
     other_simulators(options)

@@ -1,5 +1,7 @@
 """The simulators and the measurement-error model of the MMD benchmarks, and data from them."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -11,7 +13,6 @@ import pymc_postbayes as pb
 G_AND_K = {"a": 3.0, "b": 1.0, "g": 1.0, "log_k": -np.log(2)}
 TOGGLE = {"a1": 22, "a2": 12, "b1": 4, "b2": 4.5, "mu": 325, "sigma": 0.25, "gamma": 0.15}
 TOGGLE_RANGES = [(0, 50), (0, 50), (0, 5), (0, 5), (250, 450), (0, 0.5), (0, 0.4)]
-TOGGLE_BANDWIDTHS = [1, 10, 20, 40, 80, 100, 130, 200, 400, 800, 1000]
 
 
 def quantile(xp, z, a, b, g, log_k):
@@ -42,6 +43,12 @@ def g_and_k(y, is_black_box=False, **abc):
         else:
             pm.CustomDist("y", a, b, g, log_k, dist=g_and_k_graph, observed=y)
     return model
+
+
+def wasserstein_abc(y, draws):
+    """Return a call of ABC on sorted values, at a tolerance of about their noise."""
+    model = g_and_k(y, True, sum_stat="sort", distance="laplace", epsilon=0.01 * len(y))
+    return partial(pm.sample_smc, draws, model=model, chains=2, random_seed=1, progressbar=False)
 
 
 def gaussian_location(rng, share):

@@ -11,7 +11,7 @@ from scipy import special
 
 import pymc_postbayes as pb
 from benchmarks.common import design, regression
-from benchmarks.simulators import g_and_k, g_and_k_data, sigmoid_regression
+from benchmarks.simulators import g_and_k, g_and_k_data, sigmoid_regression, wasserstein_abc
 from benchmarks.speed.case import Case
 
 bootstrap = partial(pb.sample_bootstrap, random_seed=1, progressbar=False)
@@ -68,12 +68,9 @@ def mixture(n):
 
 
 def simulator(is_black_box, n):
-    """Wasserstein ABC compares sorted values, at a tolerance of about their noise."""
     y = g_and_k_data(np.random.default_rng(15), 0.05, n)
     ours = partial(bootstrap, 250, model=g_and_k(y, is_black_box), loss=pb.MMD())
-    abc = g_and_k(y, True, sum_stat="sort", distance="laplace", epsilon=0.01 * n)
-    smc = partial(pm.sample_smc, 500, model=abc, chains=2, random_seed=1, progressbar=False)
-    return ours, smc if is_black_box else None
+    return ours, wasserstein_abc(y, 500) if is_black_box else None
 
 
 def measured(law, n):
@@ -100,7 +97,7 @@ CASES = [
     Case("Bootstrap, regression, `WSM`", HEAVY, partial(contaminated, pb.WSM()), 50, 300),
     Case("Bootstrap, regression, `MMD`", HEAVY, partial(contaminated, pb.MMD()), 50, 300),
     Case("Bootstrap, mixture of three Normals", "`pm.sample`", mixture, 150, 300),
-    Case("Bootstrap, g-and-k as a `CustomDist`", "", partial(simulator, False), 200, 20000),
+    Case("Bootstrap, g-and-k as a `CustomDist`", "", partial(simulator, False), 200, 5000),
     Case(
         "Bootstrap, g-and-k as a `Simulator`", "`pm.sample_smc`", partial(simulator, True), 100, 200
     ),
