@@ -26,8 +26,8 @@ def refuse_jumps(term: DataTerm, theta: np.ndarray) -> None:
                 and not function.derivatives(theta, block.index).any()
             ):
                 raise ValueError(
-                    f"'{term.name}' depends on '{block.name}' only through jumps, which give the "
-                    "pilot fit no gradient to follow. Smooth the jump, for example with a sigmoid."
+                    f"'{term.name}' depends on '{block.name}' only through jumps, which give a "
+                    "fit no gradient to follow. Smooth the jump, for example with a sigmoid."
                 )
 
 

@@ -46,6 +46,10 @@ class Bound:
         """Return the columns that are drawn afresh with each vector of bootstrap weights."""
         return {}
 
+    def statistics(self, weights: np.ndarray) -> np.ndarray:
+        """Return the few numbers through which each vector of weights enters `resample`."""
+        return np.empty((len(weights), 0))
+
     def rows(self, rate: Any = 1.0) -> Rows:
         """Return the rows times `rate`, and infinite where the parameters are invalid."""
         columns = dict(self.columns)

@@ -136,6 +136,11 @@ class Covariates:
     def is_estimated(self) -> bool:
         return any(each.is_estimated for each in self.columns)
 
+    @property
+    def follow_weights(self) -> bool:
+        """Whether each draw estimates the covariates' law from its own row weights."""
+        return self.is_estimated and self.law.objective == "observed"
+
     def values(self, weights: np.ndarray) -> Mapping[Variable, np.ndarray]:
         """Return each ``pm.Data`` at the nodes, as (batch, node, row, …), for some row weights.
 
@@ -204,6 +209,12 @@ class Covariates:
         seen *= is_usable.sum() / max(is_usable.sum() - design.shape[1], 1)
         noise = (weights * variances).sum(axis=1)
         return means, seen - noise[..., None] * np.eye(len(noise.T)), seen
+
+    def prior_parameters(self, weights: np.ndarray) -> np.ndarray:
+        """Return the coefficients of the `prior`'s means, and its covariance's own entries."""
+        means, true, _ = self.prior(weights)
+        coefficients = (self._parts[2].T @ means).reshape(len(weights), -1)
+        return np.hstack([coefficients, true[:, *np.triu_indices(true.shape[1])]])
 
     def check_reliable(self) -> None:
         if not self.is_estimated:

@@ -47,11 +47,16 @@ class _Resampled(Bound):
 
     def resample(self, weights: np.ndarray, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         covariates, inputs = self.covariates, {}
-        if covariates.is_estimated and covariates.law.objective == "observed":
+        if covariates.follow_weights:
             inputs = {self.at.nodes[data]: x for data, x in covariates.values(weights).items()}
         if np.isfinite(covariates.law.alpha):
             inputs[self.at.chances] = covariates.node_weights(len(weights), rng)
         return inputs
+
+    def statistics(self, weights: np.ndarray) -> np.ndarray:
+        if not self.covariates.follow_weights:
+            return super().statistics(weights)
+        return self.covariates.prior_parameters(weights)
 
 
 @dataclass(frozen=True, eq=False)

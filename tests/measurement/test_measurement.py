@@ -106,6 +106,7 @@ def test_an_overstated_error_leaves_the_noise_scale_finite(rng):
         ),
         (pb.MMD(), {"w": pb.Berkson(UNIT_ERROR)}, r"\['w'\], but the model's pm.Data are \['x'\]"),
         (pb.MMD(), {"x": pb.Berkson(pm.Normal.dist(0, [1, 2]))}, "error of 'x' must be"),
+        (None, {"x": pb.Classical(pm.Normal.dist(0, np.ones((50, 1))))}, "error of 'x' must be"),
         (pb.MMD(), {"x": pb.Berkson(pm.Normal.dist(0, -1))}, "error of 'x' has a scale"),
         (pb.WSM(), {"x": pb.Berkson(UNIT_ERROR)}, r"Use pb.MMD\(\) or pb.TLS"),
         (pb.TLS(), None, "none of its covariates has an error"),

@@ -7,14 +7,18 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
+from pymc_postbayes.calibration.checks import refuse_jumps
 from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block
 from pymc_postbayes.inference.bootstrap.modes import Mode
 from pymc_postbayes.inference.bootstrap.penalty import Tilt
 from pymc_postbayes.inference.bootstrap.problem import Problem
+from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.model.observations import build_posterior
 
 _RIVAL_CHANCE = 0.025
+_PIT = 8  # nats by which a row is likelier than the typical one
 
 
 def check_model(posterior: Posterior) -> None:
@@ -24,14 +28,44 @@ def check_model(posterior: Posterior) -> None:
             f"'{scales[0].name}' is the scale of latent effects, and would collapse in a "
             "bootstrap, which minimises over the effects. Use pb.sample."
         )
+    for term in posterior.terms:
+        refuse_jumps(term, posterior.start)
 
 
-def check_finite(mode: Mode) -> None:
+def check_minimum(problem: Problem, mode: Mode, blocks: Sequence[Block]) -> None:
+    """Refuse a descent that has ended at no value, against a wall, or in a bottomless pit."""
     if not np.isfinite(mode.value + mode.theta.sum()):
         raise ValueError(
             "The loss is not finite at the bootstrap's start. Check the model with "
             "model.debug(), and give initvals at which its log-density is finite."
         )
+    if mode.converged:
+        return
+    nudges = np.diag(1e-4 * np.abs(mode.theta) + 1e-12)
+    for term, rows in problem.objective.losses:
+        if term.observation.loss != LogLoss():
+            continue
+        values = rows.values(term.at(mode.theta))[0]
+        in_pit = values < np.median(values) - _PIT
+        if (
+            not term.discrete
+            and term.counts @ in_pit > 1
+            and not np.ptp(term.values[in_pit], 0).any()
+        ):
+            raise ValueError(
+                f"The likelihood of '{term.name}' has no maximum: a scale shrinks to zero on the "
+                f"{term.counts @ in_pit:.0f} rows that equal {term.values[in_pit][0]}. If those "
+                "are outliers, use a robust loss, such as pb.MMD(). If not, give the scale a prior "
+                "that keeps it from zero, such as pm.InverseGamma."
+            )
+        for block in blocks:
+            moved = mode.theta + np.vstack([nudges[block.index], -nudges[block.index]])
+            if np.isinf(Objective([(term, rows)], []).value(moved)).any():
+                raise ValueError(
+                    f"'{block.name}' sets an end of the support of '{term.name}'. The most extreme "
+                    "row fixes it under any weights, so every draw would be the same. Use "
+                    "pb.MMD() as the loss."
+                )
 
 
 def check_identified(

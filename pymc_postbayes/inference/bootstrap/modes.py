@@ -17,7 +17,6 @@ _STARTS, _MAX_RIVALS = 24, 8
 _POLISHES, _MAX_DEAD_ENDS = 5, 3
 _SCANS, _SCAN_POINTS = 6, 150
 _TRIALS = 48  # weight vectors under which two minima are compared
-_MANY_NODES = 50  # numbers worked on for each row, as in a sum over pairs of nodes
 _PATH = np.array([0.1, 0.3, 0.6, 1.0])
 
 
@@ -55,10 +54,9 @@ class Search:
     def run(self, first: Mode, breadth: int, rng: np.random.Generator) -> list[list[Mode]]:
         """Return the contenders, best first. Modes in one list fit every row alike."""
         seen, families, fruitless = [first], [[first]], 0
-        may_skip = self._is_linear or (self._is_costly and breadth == 1)
         for k in range(3 * breadth):
             modes = [mode for family in families for mode in family]
-            found = self._descend(modes[k % len(modes)], seen, may_skip, rng)
+            found = self._descend(modes[k % len(modes)], seen, rng)
             seen += found
             families = self._contenders([*modes, *found], first)
             is_fruitful = any(mode in found for family in families for mode in family)
@@ -68,13 +66,11 @@ class Search:
                 break
         return families
 
-    def _descend(
-        self, origin: Mode, known: Sequence[Mode], may_skip: bool, rng: np.random.Generator
-    ) -> list[Mode]:
+    def _descend(self, origin: Mode, known: Sequence[Mode], rng: np.random.Generator) -> list[Mode]:
         """Return the new modes that starts around one mode lead to."""
         objective = self.problem.mean
         inside = replace(objective, log_priors=self.densities, prior_weight=1.0)
-        if may_skip and self._rises_steadily(origin, rng):
+        if self._is_linear and self._rises_steadily(origin, rng):
             return []
         # A first descent may have run to the end of a range.
         both = np.array([origin.theta, self.parameters.probe])
@@ -119,10 +115,6 @@ class Search:
             and all(predictor.affine for predictor in term.predictors.values())
             for term in self.problem.terms
         )
-
-    @property
-    def _is_costly(self) -> bool:
-        return self.problem.n_entries > _MANY_NODES * sum(t.n_rows for t in self.problem.terms)
 
     @property
     def _widest_gap(self) -> float:
@@ -219,10 +211,10 @@ class Search:
         def is_comparable(one: Mode, other: Mode) -> bool:
             return abs(one.value - other.value) < 3 * noise(one, other) + 5 * self.variance
 
-        if self.has_pilot:
-            modes = [mode for mode in modes if is_comparable(mode, first)]
+        spikes = {mode: self._is_spike(mode) for mode in {first, *modes}}
+        if self.has_pilot:  # a spike's loss is so noisy that it would seem comparable to any
+            modes = [m for m in modes if is_comparable(m, first) and spikes[m] <= spikes[first]]
         # The first mode keeps its place against a twin that is no better.
-        spikes = {mode: self._is_spike(mode) for mode in modes}
         handicap = {m: 3 * np.log(self.problem.n_units) * spikes[m] - (m is first) for m in modes}
         modes = sorted(modes, key=lambda mode: mode.value + self.variance * handicap[mode])
         modes = [mode for mode in modes if spikes[mode] <= spikes[modes[0]]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.calibration.resolved import ResolvedTerm
@@ -30,6 +31,11 @@ class Batch:
     """The objectives of some draws. Each part has `layers` weight vectors for every draw."""
 
     parts: Sequence[tuple[Evaluate, int]]
+    unit_weights: Sequence[np.ndarray]
+    inputs: Mapping[Variable, np.ndarray]
+    """The losses' columns that each draw has its own values for."""
+    statistics: np.ndarray
+    """The few numbers of each draw on which its `inputs` depend."""
 
     def __call__(self, theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         value, gradient = np.zeros(len(theta)), np.zeros(theta.shape)
@@ -93,6 +99,10 @@ class Problem:
         return any(bound.is_local for bound in self.bounds)
 
     @property
+    def n_rows(self) -> int:
+        return sum(term.n_rows for term in self.terms)
+
+    @property
     def n_units(self) -> float:
         """How many independent units there are, pseudo-samples included."""
         return sum(units.total + units.alpha for units in self.units)
@@ -118,9 +128,10 @@ class Problem:
         return replace(self, objective=self.objective.fused(), centrings=centrings)
 
     def draw(self, size: int, rng: np.random.Generator) -> Batch:
-        weights, parts = {}, []
+        weights, parts, unit_weights = {}, [], []
         for units in self.units:
             data, layers = units.draw(size, rng)
+            unit_weights.append(data)
             for term in units.members:
                 weights[term] = units.on_rows(term, data)
                 if layers is None:
@@ -133,14 +144,14 @@ class Problem:
                     inputs={term.y: centring.draw(rng, size, layers.shape[1])},
                 )
                 parts.append((pseudo, layers.shape[1]))
-        inputs = {
-            slot: values
-            for bound in self.bounds
-            if not self.centrings
-            for slot, values in bound.resample(weights[bound.term], rng).items()
-        }
+        inputs: dict[Variable, np.ndarray] = {}
+        statistics = [np.empty((size, 0))]
+        for bound in () if self.centrings else self.bounds:
+            inputs |= bound.resample(weights[bound.term], rng)
+            statistics.append(bound.statistics(weights[bound.term]))
         parts.append((replace(self.objective, weights=weights, inputs=inputs), 1))
-        return Batch([(self.engine(o) if self.engine else o.evaluate, k) for o, k in parts])
+        evaluators = [(self.engine(o) if self.engine else o.evaluate, k) for o, k in parts]
+        return Batch(evaluators, unit_weights, inputs, np.hstack(statistics))
 
 
 def _centred(posterior: Posterior, alpha: float, bases: Mapping[str, Any]) -> Problem:

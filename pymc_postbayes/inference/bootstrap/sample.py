@@ -13,10 +13,10 @@ import pymc as pm
 import xarray as xr
 from pymc.util import get_random_generator
 
-from pymc_postbayes.core.inputs import count, positive, zero_or_positive
+from pymc_postbayes.core.inputs import check_alignment, count, positive, zero_or_positive
 from pymc_postbayes.inference.bootstrap.backend import BACKENDS
+from pymc_postbayes.inference.bootstrap.prepare import Settings, prepare
 from pymc_postbayes.inference.bootstrap.schedule import check_executor, solve_all
-from pymc_postbayes.inference.bootstrap.solver import Settings, Solver
 from pymc_postbayes.inference.result import Result
 from pymc_postbayes.losses.log_loss import LogLoss
 from pymc_postbayes.model.dims import plain_model
@@ -122,6 +122,7 @@ def sample_bootstrap(
     draws, chains = count(draws, "draws"), count(4 if chains is None else chains, "chains")
     cores = min(os.cpu_count() or 1, 4) if cores is None else count(cores, "cores")
     _check_choices(restarts, backend, executor)
+    check_alignment(groups=groups, frequency_weights=frequency_weights)
     model, rng = plain_model(model), get_random_generator(random_seed)
     observations = assign(find_observations(model), loss, None)
     observations = with_counts(observations, frequency_weights, model)
@@ -142,7 +143,7 @@ def sample_bootstrap(
     posterior = build_posterior(model, observations, initvals)
     result = Result(posterior, var_names, chains * draws)
 
-    solver = Solver.prepare(posterior, settings)
+    solver = prepare(posterior, settings)
     stats = solve_all(solver, chains * draws, rng, cores, executor, progressbar)
     chains = min(chains, len(stats["theta"]))
     stats = {name: x[: len(x) // chains * chains] for name, x in stats.items()}

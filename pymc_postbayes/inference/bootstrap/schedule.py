@@ -23,6 +23,7 @@ type Draws = dict[str, np.ndarray]
 type Chunk = tuple[int, int, int]
 
 _SCATTERS = 3
+_QUEUED = 512  # chunks submitted ahead, which is enough to keep any number of threads busy
 _KEPT_SOLVERS = 2
 _solvers: dict[str, Solver] = {}  # in a worker, by job
 
@@ -99,9 +100,13 @@ def _solve(solver: Solver, chunk: Chunk) -> tuple[int, Draws]:
 
 
 def _on_threads(solver: Solver, chunks: Sequence[Chunk], pool: Executor) -> Iterator[Any]:
+    futures: deque[Future] = deque()
     with threadpool_limits(1):
-        futures = deque(pool.submit(_solve, solver, chunk) for chunk in chunks)
         try:
+            for chunk in chunks:
+                futures.append(pool.submit(_solve, solver, chunk))
+                if len(futures) > _QUEUED:
+                    yield futures.popleft().result()
             while futures:
                 yield futures.popleft().result()
         finally:

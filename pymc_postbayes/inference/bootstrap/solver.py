@@ -1,40 +1,19 @@
 """Solving a chunk of draws, from the minima of the mean objective."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from pymc_postbayes.calibration.posterior import Posterior
-from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.minimise import Evaluate, Solution, minimise
-from pymc_postbayes.core.parameters import ThetaFunction
-from pymc_postbayes.inference.bootstrap import checks
-from pymc_postbayes.inference.bootstrap.backend import CompiledEngine
-from pymc_postbayes.inference.bootstrap.leverage import steady_deciders
-from pymc_postbayes.inference.bootstrap.modes import Mode, Search
-from pymc_postbayes.inference.bootstrap.penalty import Moments, Tilt, calibrated_weights
-from pymc_postbayes.inference.bootstrap.problem import Problem
+from pymc_postbayes.inference.bootstrap.modes import Mode
+from pymc_postbayes.inference.bootstrap.penalty import Tilt
+from pymc_postbayes.inference.bootstrap.problem import Batch, Problem
+from pymc_postbayes.inference.bootstrap.surrogate import Surrogate
 
 _KINKED_CAUTION = 1e-4  # between kinks the predicted gain understates the error
-_CHUNK_ENTRIES, _DEVICE_CHUNK_ENTRIES = 2**19, 2**23
-_WORTH_COMPILING = 3e6  # entries in all draws
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `sample_bootstrap` that shape the solver."""
-
-    n_draws: int
-    alpha: float
-    bases: Mapping[str, Any]
-    prior_weight: Any
-    restarts: Any
-    tolerance: float
-    backend: str | None
 
 
 @dataclass(frozen=True)
@@ -49,90 +28,10 @@ class Solver:
     variance: float
     """Of the draws along each column of a mode's factor."""
     tolerance: float
+    batch_size: int
+    """How many draws' losses are evaluated at a time."""
     chunk_size: int
-
-    @classmethod
-    def prepare(cls, posterior: Posterior, settings: Settings) -> "Solver":
-        checks.check_model(posterior)
-        blocks = posterior.parameters.blocks
-        problem = Problem.of(posterior, settings.alpha, settings.bases, is_guarded=True)
-        check_memory(40 * problem.n_entries, "A chunk of bootstrap draws", "Lower alpha.")
-        entries = problem.n_entries + posterior.parameters.size**2 // 4
-        limit = _DEVICE_CHUNK_ENTRIES if settings.backend == "jax" else _CHUNK_ENTRIES
-        chunk_size = int(np.clip(limit // entries, 4, 250))
-        is_long = settings.n_draws * entries > _WORTH_COMPILING and settings.backend is None
-
-        problem = problem.fused() if is_long else problem
-        solver = cls._around(problem, problem.start, settings, chunk_size, blocks)
-        if not problem.is_local and (settings.restarts or not posterior.initvals):
-            free = problem
-            if problem.guards:
-                free = Problem.of(posterior, settings.alpha, settings.bases, is_guarded=False)
-                free = free.fused() if is_long else free
-            solver = solver._with_rivals(free, posterior, settings)
-        best = solver.families[0][0]
-        checks.check_identified(solver.problem, best, solver.curvature, solver.tilt, blocks)
-        if settings.restarts:
-            checks.warn_of_rival_bulk(posterior)
-        if settings.backend is not None:
-            engine = CompiledEngine(posterior.parameters, settings.backend)
-            solver = replace(solver, problem=replace(solver.problem, engine=engine))
-        # Deriving and compiling now keeps threads from racing to do so.
-        size = min(chunk_size, settings.n_draws) if settings.backend else 4
-        starts = solver.optimum + 1e-9 * np.arange(size)[:, None] * best.factor[:, 0]
-        solver.problem.draw(size, np.random.default_rng(0))(starts, np.arange(size))
-        return solver
-
-    @classmethod
-    def _around(
-        cls, problem: Problem, start: np.ndarray, settings: Settings, chunk_size: int, blocks: Any
-    ) -> "Solver":
-        """Find the minimum nearest to `start`, and weigh the prior there."""
-        is_calibrated = settings.prior_weight == "auto"
-        weight = 1.0 if is_calibrated else settings.prior_weight
-        problem = _weighed(problem, dict.fromkeys(problem.objective.log_priors, weight))
-        mode = Mode.near(problem.mean, start)
-        checks.check_finite(mode)
-        moments = Moments.at(problem, mode.theta)
-        if is_calibrated:
-            own = _unpulled(problem, mode, moments)
-            problem = _weighed(problem, calibrated_weights(problem, own, blocks))
-            if own is not moments:
-                mode = Mode.near(problem.mean, mode.theta)
-                moments = Moments.at(problem, mode.theta)
-            moments = moments.reweighed(problem, mode.theta)
-            mode = replace(mode, value=problem.mean.value(mode.theta[None])[0])
-        problem = steady_deciders(problem, mode.theta, mode.factor)
-        tilt = Tilt.of(problem, moments, mode.theta, is_calibrated)
-        variance = _mean_variance(moments, tilt, mode)
-        return cls(
-            problem, [[mode]], tilt, moments.curvature, variance, settings.tolerance, chunk_size
-        )
-
-    def _with_rivals(self, free: Problem, posterior: Posterior, settings: Settings) -> "Solver":
-        """Search the `free` problem, which has no guards, for other modes."""
-        [[first]], parameters = self.families, posterior.parameters
-        weights = dict(zip(free.objective.log_priors, self.prior_weights, strict=False))
-        free = _weighed(free, weights)
-        has_pilot = any(each.judge is not None for each in posterior.resolved)
-        search = Search(
-            free, parameters, posterior.log_priors, self.variance, self.chunk_size, has_pilot
-        )
-        breadth = 1 if settings.restarts in ("auto", 0) else max(settings.restarts, 4)
-        first = replace(first, value=free.mean.value(first.theta[None])[0])
-        families = search.run(first, breadth, np.random.default_rng(0))
-        if settings.restarts == "auto" and any(len(family) > 1 for family in families):
-            _warn_of_twins(next(family for family in families if len(family) > 1), parameters)
-            families = [family[:1] for family in families]
-        families = families if settings.restarts else [families[0][:1]]
-        if families == [[first]]:
-            return self
-        best = self._around(
-            free, families[0][0].theta, settings, self.chunk_size, parameters.blocks
-        )
-        # The prior's weight has changed, and with it the modes.
-        families = [[Mode.near(best.problem.mean, m.theta) for m in family] for family in families]
-        return replace(best, families=families)
+    surrogate: Surrogate | None = None
 
     @property
     def optimum(self) -> np.ndarray:
@@ -147,7 +46,36 @@ class Solver:
     def solve(self, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Return `theta`, and the statistics of each draw."""
         batch, noise = self.problem.draw(size, rng), self.tilt.draw(size, rng)
-        numbers = count()
+        if self.surrogate is None:
+            best, labels = self._from_modes(batch, noise, rng)
+        else:
+            best, labels = self._from_surrogate(batch, noise, rng), np.zeros(size, int)
+        stats = {"converged": best.converged, "n_evaluations": best.evaluations, "mode": labels}
+        return {"theta": best.theta, **stats}
+
+    def first_steps(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return some draws' statistics, and where one Newton step from the mode puts them."""
+        batch, noise = self.problem.draw(size, rng), self.tilt.draw(size, rng)
+        factor, start = self.families[0][0].factor, np.tile(self.optimum, (size, 1))
+        gradient = self._tilted(batch, noise, self.optimum)(start, np.arange(size))[1]
+        return batch.statistics, start - gradient @ factor @ factor.T
+
+    def trials(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return how far out the surrogate puts some draws, and two Newton steps' sizes, in sds."""
+        assert self.surrogate is not None
+        batch, noise = self.problem.draw(size, rng), self.tilt.draw(size, rng)
+        (rough, model), every = self._roughly(batch, noise), np.arange(size)
+        exact = self._tilted(batch, noise, self.optimum)
+        factors = self._factors(model, rough.theta, every)
+        theta, errors = self._newton(exact, rough.theta, factors, every)
+        remainders = self._newton(exact, theta, factors, every)[1]
+        found = [self.surrogate.distances(batch, rough.theta), errors, remainders]
+        return np.where(rough.converged, found, np.inf)
+
+    def _from_modes(
+        self, batch: Batch, noise: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Solution, np.ndarray]:
+        size, numbers = len(noise), count()
         best = Solution(
             np.empty((size, len(self.optimum))),
             np.full(size, np.nan),
@@ -170,22 +98,110 @@ class Solver:
                     )
                     best.take(which, found, is_better)
                     labels[which[is_better]] = number
-        stats = {"converged": best.converged, "n_evaluations": best.evaluations, "mode": labels}
-        return {"theta": best.theta, **stats}
+        return best, labels
+
+    def _from_surrogate(
+        self, batch: Batch, noise: np.ndarray, rng: np.random.Generator
+    ) -> Solution:
+        """Minimise the surrogate and then, where that is not trusted, the loss itself."""
+        assert self.surrogate is not None
+        (best, model), [[mode]] = self._roughly(batch, noise), self.families
+        exact, is_near = self._tilted(batch, noise, mode.theta), best.converged.copy()
+        best.converged[:] &= self.surrogate.distances(batch, best.theta) < self.surrogate.trusted
+        best.evaluations[:] = 0
+        for which in self._batches(is_near & ~best.converged):
+            factors = self._factors(model, best.theta[which], which)
+            theta, errors = self._newton(exact, best.theta[which], factors, which)
+            best.evaluations[which] = 1
+            best.theta[which[errors < 1]] = theta[errors < 1]
+            is_left = errors * np.maximum(self.surrogate.contraction, errors) > self.tolerance
+            best.converged[which] = ~is_left
+            if len(left := which[is_left]):
+                found = self._polish(exact, best.theta[left], factors[is_left], left)
+                best.take(left, found, found.converged)
+        for which in self._batches(~best.converged):
+            best.take(
+                which, self._descend(batch, noise, mode, which, rng), np.ones(len(which), bool)
+            )
+        return best
+
+    def _roughly(self, batch: Batch, noise: np.ndarray) -> tuple[Solution, Evaluate]:
+        """Return the surrogate's minima for a batch, and its objectives."""
+        assert self.surrogate is not None
+        mode = self.families[0][0]
+        model = self._tilted(self.surrogate.objective(batch), noise, mode.theta)
+        options: dict = {
+            "tolerance": self._least_gain / 10,
+            "max_evaluations": 30,
+            "is_smooth": True,
+        }
+        return minimise(model, np.tile(mode.theta, (len(noise), 1)), mode.factor, **options), model
+
+    def _factors(self, model: Evaluate, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """Return a root of each draw's inverse Hessian, from differences of its gradient."""
+        factor, step = self.families[0][0].factor, 1e-4 * np.sqrt(self.variance)
+        centre, *ahead = (model(theta + step * x, which)[1] for x in (0, *factor.T))
+        hessians = (np.stack(ahead, axis=1) - centre[:, None]) @ factor / step
+        sizes, axes = np.linalg.eigh(np.nan_to_num(hessians))
+        return factor @ axes / np.sqrt(np.maximum(sizes, 0.01))[:, None]
+
+    def _newton(
+        self, exact: Evaluate, theta: np.ndarray, factors: np.ndarray, which: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return where a Newton step leads, and its largest entry in sds."""
+        assert self.surrogate is not None
+        value, gradient = exact(theta, which)
+        with np.errstate(all="ignore"):
+            steps = (factors @ (factors.mT @ gradient[..., None]))[..., 0]
+            errors = np.abs(steps / self.surrogate.frame.sds).max(axis=1)
+        is_finite = np.isfinite(value + errors)
+        return theta - np.where(is_finite[:, None], steps, 0), np.where(is_finite, errors, np.inf)
+
+    def _polish(
+        self, exact: Evaluate, start: np.ndarray, factors: np.ndarray, which: np.ndarray
+    ) -> Solution:
+        """Descend from a start near each draw's minimum, along the columns of its own factor."""
+
+        def moved(steps: np.ndarray, left: Any) -> np.ndarray:
+            return start[left] + (factors[left] @ steps[..., None])[..., 0]
+
+        def evaluate(steps: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            value, gradient = exact(moved(steps, left), which[left])
+            return value, (gradient[:, None] @ factors[left])[:, 0]
+
+        size = start.shape[1]
+        options: dict = {"max_evaluations": _max_evaluations(size) // 10, "is_smooth": True}
+        found = minimise(evaluate, 0 * start, np.eye(size), tolerance=self._least_gain, **options)
+        return replace(found, theta=moved(found.theta, slice(None)))
+
+    def _batches(self, is_chosen: np.ndarray) -> list[np.ndarray]:
+        chosen, size = np.flatnonzero(is_chosen), self.batch_size
+        return [chosen[start : start + size] for start in range(0, len(chosen), size)]
+
+    def _tilted(self, objective: Evaluate, noise: np.ndarray, centre: np.ndarray) -> Evaluate:
+        def evaluate(theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            value, gradient = objective(theta, which)
+            rise, slope = self.tilt(theta, noise[which], centre)
+            return value + rise, gradient + slope
+
+        return evaluate
+
+    @property
+    def _least_gain(self) -> float:
+        """The tolerance, in the objective's own units."""
+        caution = _KINKED_CAUTION if self.problem.is_kinked else 1
+        return self.tolerance**2 * self.variance * caution
 
     def _descend(
         self, batch: Evaluate, noise: np.ndarray, mode: Mode, which: np.ndarray, rng: Any
     ) -> Solution:
         """Solve some of a batch's draws from one mode, and retry those that do not converge."""
-        is_kinked = self.problem.is_kinked
-        tolerance = self.tolerance**2 * self.variance * (_KINKED_CAUTION if is_kinked else 1)
-        budget = _max_evaluations(len(mode.theta))
+        is_kinked, tolerance = self.problem.is_kinked, self._least_gain
+        budget, tilted = _max_evaluations(len(mode.theta)), self._tilted(batch, noise, mode.theta)
 
         def attempt(draws: np.ndarray, start: np.ndarray, jitter: float) -> Solution:
             def evaluate(theta: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-                value, gradient = batch(theta, draws[left])
-                rise, slope = self.tilt(theta, noise[draws[left]], mode.theta)
-                return value + rise, gradient + slope
+                return tilted(theta, draws[left])
 
             if jitter:
                 steps = rng.normal(size=start.shape) @ mode.factor.T
@@ -214,43 +230,3 @@ class Solver:
 def _max_evaluations(size: int) -> int:
     """Allow for a loss with kinks, on which BFGS takes tens of evaluations for each parameter."""
     return 300 + 100 * size
-
-
-def _weighed(problem: Problem, weights: Mapping[ThetaFunction, float]) -> Problem:
-    """Keep the priors that have a weight. Guards stay as they are."""
-    weights = {f: w for f, w in weights.items() if w} | dict.fromkeys(problem.guards, 1.0)
-    objective = replace(problem.objective, log_priors=list(weights), prior_weight=weights)
-    return replace(problem, objective=objective)
-
-
-def _unpulled(problem: Problem, mode: Mode, moments: Moments) -> Moments:
-    """Return the moments where the priors hardly pull, since a pull distorts the residuals."""
-    priors = [f for f in problem.objective.log_priors if f not in problem.guards]
-    for weight in (1e-2, 1e-4, 1e-7):
-        pull = replace(problem.objective, losses=()).value_and_gradient(mode.theta[None])[1][0]
-        spread = np.trace(mode.factor.T @ moments.variance @ mode.factor) / len(mode.theta)
-        if not np.sum((pull @ mode.factor) ** 2) > 0.01 * min(spread, 1 / (spread + 1e-300)):
-            break
-        problem = _weighed(problem, dict.fromkeys(priors, weight))
-        mode = Mode.near(problem.mean, mode.theta, 8)
-        moments = Moments.at(problem, mode.theta)
-    return moments
-
-
-def _mean_variance(moments: Moments, tilt: Tilt, mode: Mode) -> float:
-    if not np.linalg.eigvalsh(np.nan_to_num(mode.factor.T @ moments.whole @ mode.factor))[0] > 0:
-        return 1.0  # a saddle, as at a mixture's symmetric start, says nothing of the draws
-    variance = np.trace(mode.factor.T @ moments.variance @ mode.factor)
-    variance = (variance + np.sum((mode.factor.T @ tilt.root) ** 2)) / len(mode.theta)
-    return float(variance) if variance > 1e-300 else 1.0
-
-
-def _warn_of_twins(twins: Sequence[Mode], parameters: Any) -> None:
-    moved = np.abs(twins[1].theta - twins[0].theta) > np.linalg.norm(twins[0].factor, axis=1)
-    names = ", ".join(f"'{b.name}'" for b in parameters.blocks if moved[b.index].any())
-    warnings.warn(
-        f"The loss has several modes in {names} that fit the data equally well, as with label "
-        "switching or a free sign, and the draws stay at one. Pass restarts=10 to visit them all, "
-        "or restarts=0 to keep one without this warning.",
-        stacklevel=5,
-    )

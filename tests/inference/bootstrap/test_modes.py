@@ -58,3 +58,29 @@ def test_the_narrow_basin_of_a_frequency_is_found(seed):
         wave = pm.HalfNormal("height", 2) * pt.sin(pm.Uniform("frequency", 0, 10) * t)
         pm.Normal("y", wave, pm.HalfNormal("s"), observed=np.sin(3.3 * t) + rng.normal(0, 0.5, 80))
         np.testing.assert_allclose(draws(bootstrap(5), "frequency"), 3.3, atol=0.05)
+
+
+def test_the_frequency_is_searched_for_under_measurement_error(rng):
+    t = rng.uniform(0, 20, 80)
+    y = np.sin(3.3 * (t + rng.normal(0, 0.05, 80))) + rng.normal(0, 0.5, 80)
+    with pm.Model():
+        wave = pm.HalfNormal("height", 2) * pt.sin(pm.Uniform("frequency", 0, 10) * pm.Data("t", t))
+        pm.Normal("y", wave, pm.HalfNormal("s"), observed=y)
+        fit = bootstrap(5, measurement_error={"t": pb.Berkson(pm.Normal.dist(0, 0.05))})
+    np.testing.assert_allclose(draws(fit, "frequency"), 3.3, atol=0.05)
+
+
+def test_a_jump_a_wall_and_a_pit_are_each_named(rng):
+    y = rng.uniform(0, 3, 100)
+    with pm.Model(), pytest.raises(ValueError, match="depends on 'when' only through jumps"):
+        levels, when = pm.Normal("levels", 0, 5, shape=2), pm.Uniform("when", 0, 100)
+        pm.Normal("y", pt.switch(np.arange(100) < when, levels[0], levels[1]), observed=y)
+        bootstrap()
+    with pm.Model(), pytest.raises(ValueError, match=r"'end' sets an end of the support.*MMD"):
+        pm.Uniform("y", 0, pm.HalfNormal("end", 9), observed=y)
+        bootstrap()
+    with pm.Model(), pytest.raises(ValueError, match="shrinks to zero on the 8 rows that equal 9"):
+        means = pm.Normal("means", [1, 9], 3)
+        sds = pm.HalfNormal("sds", 2, shape=2)
+        pm.NormalMixture("y", [0.9, 0.1], means, sds, observed=np.append(y, [9] * 8))
+        bootstrap()

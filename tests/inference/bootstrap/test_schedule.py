@@ -21,7 +21,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def expected(model):
-    return draws(bootstrap(150, model=model, cores=1), "beta")
+    return draws(bootstrap(750, model=model, cores=1), "beta")
 
 
 def after_chunks(monkeypatch, count, action):
@@ -47,15 +47,15 @@ def test_draws_do_not_depend_on_threads_and_a_bar_shows_progress(model, expected
     monkeypatch.setattr(schedule, "create_simple_progress", recorded)
     with ThreadPoolExecutor(3) as pool:
         for options in ({"cores": 2, "progressbar": True}, {"executor": pool}):
-            found = draws(bootstrap(150, model=model, **options), "beta")
+            found = draws(bootstrap(750, model=model, **options), "beta")
             np.testing.assert_array_equal(found, expected)
-    assert [(task.completed, task.total) for task in bars[0].tasks] == [(600, 600)]
+    assert [(task.completed, task.total) for task in bars[0].tasks] == [(3000, 3000)]
 
 
 def test_ctrl_c_returns_the_finished_draws(model, expected, monkeypatch):
     after_chunks(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
-    found = draws(bootstrap(150, model=model), "beta")
-    assert 0 < len(found) < 600
+    found = draws(bootstrap(750, model=model), "beta")
+    assert 0 < len(found) < 3000
     np.testing.assert_array_equal(found, expected[: len(found)])
 
 
@@ -69,13 +69,13 @@ def test_a_process_pool_gets_the_data_once_and_may_break(model, expected, monkey
 
     with Counting(1, multiprocessing.get_context("spawn")) as pool:
         worker = pool.submit(os.getpid).result()
-        found = draws(bootstrap(150, model=model, executor=pool), "beta")
+        found = draws(bootstrap(750, model=model, executor=pool), "beta")
         np.testing.assert_allclose(found, expected, rtol=1e-9)
         assert pool.sent == 1
 
         after_chunks(monkeypatch, 2, lambda: os.kill(worker, signal.SIGKILL))
         with pytest.warns(UserWarning, match="executor failed"):
-            found = draws(bootstrap(150, model=model, executor=pool), "beta")
+            found = draws(bootstrap(750, model=model, executor=pool), "beta")
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
@@ -84,7 +84,7 @@ def test_a_killed_dask_worker_loses_no_draw(model, expected, monkeypatch):
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
         victim = next(iter(client.run(os.getpid).values()))
         after_chunks(monkeypatch, 3, lambda: os.kill(victim, signal.SIGKILL))
-        found = draws(bootstrap(150, model=model, executor=client), "beta")
+        found = draws(bootstrap(750, model=model, executor=client), "beta")
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
