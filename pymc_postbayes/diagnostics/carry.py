@@ -13,9 +13,10 @@ import numpy as np
 from pymc_postbayes.core.minimise import Solution, inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
-from pymc_postbayes.diagnostics.fitted import Fitted, objective_values
+from pymc_postbayes.diagnostics.fitted import Fitted
 from pymc_postbayes.diagnostics.gaussians import Gaussian, bootstrap_gaussian
 from pymc_postbayes.diagnostics.psis import good_k, log_sum, smooth
+from pymc_postbayes.inference.sweep import values_at
 
 _EASY_K, _EASY_SHARE = 0.5, 0.5  # weights alone serve if they leave this share of the draws
 _MAX_CORRECTIONS = 4
@@ -31,6 +32,10 @@ class Carried:
     log_weights: np.ndarray
     pareto_k: float
     divergence: float
+
+    @classmethod
+    def unweighted(cls, theta: np.ndarray, divergence: float) -> "Carried":
+        return cls(theta, np.full(len(theta), -np.log(len(theta))), 0.0, divergence)
 
     @property
     def weights(self) -> np.ndarray:
@@ -62,13 +67,13 @@ class Carrier:
         theta = self.fitted.theta
         if self.fitted.is_bootstrap or (self._is_gaussian and self._is_quadratic(target)):
             return self._move_unweighted(target)
-        rise = objective_values(target, theta) - self._values
+        rise = values_at(target, theta) - self._values
         best = self._weigh(theta, rise, rise.mean())
         if best.is_easy or not self.fitted.posterior.parameters.is_continuous:
             return best
 
         def weigh(moved: np.ndarray, log_volume: float) -> Carried:
-            moved_rise = objective_values(target, moved) - self._values - log_volume
+            moved_rise = values_at(target, moved) - self._values - log_volume
             return self._weigh(moved, moved_rise, rise.mean())
 
         moved, log_volume = self._move(self._approximate(target))
@@ -109,7 +114,7 @@ class Carrier:
 
     @cached_property
     def _values(self) -> np.ndarray:
-        return objective_values(self.fitted.objective, self.fitted.theta)
+        return values_at(self.fitted.objective, self.fitted.theta)
 
     @cached_property
     def _is_gaussian(self) -> bool:
@@ -143,7 +148,7 @@ class Carrier:
             divergence = Gaussian.fitted_to(self.fitted.theta).divergence(Gaussian.fitted_to(moved))
         else:
             divergence = self._source.divergence(approximation)
-        return Carried(moved, np.full(len(moved), -np.log(len(moved))), 0.0, divergence)
+        return Carried.unweighted(moved, divergence)
 
     @staticmethod
     def _weigh(theta: np.ndarray, rise: np.ndarray, mean_rise: float) -> Carried:

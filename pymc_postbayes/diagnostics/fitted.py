@@ -144,11 +144,6 @@ def over_draws(
     return result
 
 
-def objective_values(objective: Objective, theta: np.ndarray) -> np.ndarray:
-    entries = sum(rows.n_entries(term) for term, rows in objective.losses)
-    return np.concatenate([objective.value(theta[part]) for part in chunks(len(theta), entries)])
-
-
 def chunks(length: int, width: int) -> list[slice]:
     """Split an axis into parts whose arrays stay in the cache."""
     step = max(_CHUNK_ENTRIES // max(width, 1), 4)

@@ -1,5 +1,6 @@
 """Plots of parameters, weights and influence."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from pymc_postbayes.diagnostics.outliers import THRESHOLD, robust_weights
 from pymc_postbayes.diagnostics.panels import DATA_COLOUR, OUTLIER_COLOUR, as_text, legend, panels
 from pymc_postbayes.diagnostics.table import label_text
 
-_MAX_PANELS, _MAX_NAMED = 40, 12
+_MAX_PANELS, _MAX_COLUMNS, _MAX_NAMED = 40, 4, 12
 
 
 def plot_compare(
@@ -70,8 +71,9 @@ def plot_compare(
     kwargs["visuals"] = hidden | kwargs.get("visuals", {})
     if (kwargs.get("backend") or rcParams["plot.backend"]) == "matplotlib":
         n_panels = sum(first[name].size for name in names)
-        n_columns = min(n_panels, kwargs.setdefault("col_wrap", 4))
-        size = (2.8 * n_columns + 1.8, 2.4 * -(-n_panels // n_columns))
+        evenly = math.ceil(n_panels / math.ceil(n_panels / _MAX_COLUMNS))
+        n_columns = min(n_panels, kwargs.setdefault("col_wrap", evenly))
+        size = (2.8 * n_columns + 1.8, 2.4 * math.ceil(n_panels / n_columns))
         figure = {"figsize": size, "layout": "constrained"}
         kwargs["figure_kwargs"] = figure | kwargs.get("figure_kwargs", {})
     plot = plot_dist(trees, **kwargs)

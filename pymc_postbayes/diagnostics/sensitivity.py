@@ -1,6 +1,7 @@
 """How a posterior depends on its learning rate."""
 
 import warnings
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_postbayes.calibration.posterior import Posterior
+from pymc_postbayes.calibration.resolved import ResolvedTerm
 from pymc_postbayes.core.inputs import as_floats, positive
-from pymc_postbayes.core.objective import Objective
-from pymc_postbayes.diagnostics.carry import Carrier
+from pymc_postbayes.diagnostics.carry import Carried, Carrier
 from pymc_postbayes.diagnostics.fitted import Fitted
 from pymc_postbayes.diagnostics.summary import beside, summarise
 from pymc_postbayes.diagnostics.table import listed
+from pymc_postbayes.inference.metropolis.chains import run_chains
 
 
 def sensitivity(
@@ -25,10 +28,11 @@ def sensitivity(
     ci_prob: float | None = None,
     loss: Any = None,
 ) -> pd.DataFrame:
-    """Tabulate each parameter with the learning rate multiplied by some factors, without refitting.
+    """Tabulate each parameter with the learning rate multiplied by some factors.
 
     Where the data outweigh the prior, a factor c leaves the means alone and divides the sds by √c.
-    A mean that shifts shows a prior in conflict with the data.
+    A mean that shifts shows a prior in conflict with the data. The fit's own draws are moved and
+    reweighted. Where that would be rough, as in a hierarchy, new ones are drawn without compiling.
 
     Parameters
     ----------
@@ -65,7 +69,7 @@ def sensitivity(
         )
     carrier, tables, k, far = Carrier(fitted), {}, [], []
     for factor in sorted(factors | {1.0}):
-        carried = carrier.carry(_scaled(fitted, factor))
+        carried = _at_factor(carrier, factor)
         tables[factor] = summarise(fitted.constrained(carried.theta), ci_prob, carried.weights)
         k.append(carried.pareto_k)
         far += [f"{factor:g}"] * carried.is_rough
@@ -79,13 +83,30 @@ def sensitivity(
     return table.assign(pareto_k=np.tile(k, len(tables[1.0])))
 
 
-def _scaled(fitted: Fitted, factor: float) -> Objective:
+def _at_factor(carrier: Carrier, factor: float) -> Carried:
+    theta = carrier.fitted.theta
+    if factor == 1:
+        return Carried.unweighted(theta, 0.0)
+    posterior = _scaled(carrier.fitted.posterior, factor)
+    carried = carrier.carry(posterior.objective())
+    if carried.is_rough and posterior.parameters.is_continuous:
+        chains = run_chains(posterior, 1, len(theta), np.random.default_rng(0))
+        return Carried.unweighted(chains.theta, carried.divergence) if chains else carried
+    return carried
+
+
+def _scaled(posterior: Posterior, factor: float) -> Posterior:
     """Multiply the losses, and the Gaussian terms that calibrate them, by a factor."""
-    posterior = fitted.posterior
-    weights = dict.fromkeys(posterior.log_priors, 1.0)
-    for each in posterior.resolved:
-        for penalty, weight in ((each.top_up, factor), (each.guard, 1.0)):
-            if penalty is not None:
-                weights[posterior.log_factor(penalty)] = weight
-    objective = replace(fitted.objective, log_priors=list(weights), prior_weight=weights)
-    return objective.weighted({term: factor * term.counts for term in posterior.terms})
+
+    def scaled(resolved: ResolvedTerm) -> ResolvedTerm:
+        pieces = []
+        for rows in resolved.pieces:
+            columns = dict(rows.columns)
+            expression = resolved.term.column(columns, factor) * rows.expression
+            pieces.append(rows.with_expression(expression, columns))
+        top_up = None if resolved.top_up is None else factor * resolved.top_up
+        return replace(resolved, pieces=pieces, top_up=top_up)
+
+    other = copy(posterior)
+    other.resolved = [scaled(each) for each in posterior.resolved]
+    return other

@@ -135,3 +135,15 @@ def test_a_bootstrap_matches_refits_at_a_row_of_high_leverage(rng):
     for value, found in zip(curve["value"].values, curve["kl"].values, strict=True):
         after = draws(fit(moved(y, 0, value))[1], "beta")
         assert found == pytest.approx(gaussian_divergence(draws(before, "beta"), after), rel=0.12)
+
+
+def test_sensitivity_follows_a_hierarchys_scale(rng):
+    group = np.arange(120) % 30
+    y = 0.4 * rng.normal(size=30)[group] + rng.normal(size=120)
+    with pm.Model():
+        effect = pm.Normal("effect", 0, pm.HalfNormal("tau", 1), shape=30)
+        pm.Normal("y", effect[group], 1, observed=y)
+        table = pb.sensitivity(sample(500, loss=pb.LogLoss()), 4)
+        expected = draws(sample(loss=pb.LogLoss(), learning_rate=4), "tau")
+    assert table["mean"]["tau", 4] == pytest.approx(expected.mean(), abs=0.15 * expected.std())
+    assert table["sd"]["tau", 4] == pytest.approx(expected.std(), rel=0.12)
