@@ -1,4 +1,4 @@
-"""Scores, influence and decisions against exact refits, and their speed beside ArviZ's."""
+"""Scores, influence and decisions against exact refits."""
 
 import warnings
 from functools import partial
@@ -10,7 +10,6 @@ from scipy import special, stats
 
 import pymc_postbayes as pb
 from benchmarks.common import design, flat_draws, header, regression, row
-from benchmarks.timing import race
 
 sample = partial(pb.sample, random_seed=1)
 bootstrap = partial(pb.sample_bootstrap, random_seed=1, progressbar=False)
@@ -32,61 +31,6 @@ def known_noise(X, y):
     with pm.Model() as model:
         pm.Normal("y", X @ pm.Normal("beta", 0, 10, shape=X.shape[1]), 1, observed=y)
     return model
-
-
-def speed(options):
-    warnings.simplefilter("ignore")
-    loo, scores = "compute_log_likelihood, az.loo", "those, predictive draws, az.loo_score"
-    race(
-        [
-            ("loo, 200 rows", loo, partial(loo_calls, 200)),
-            ("loo, 5000 rows", loo, partial(loo_calls, 5000)),
-            ("compare, one fit, 200 rows", scores, partial(compare_calls, 200)),
-            ("compare, one fit, 2000 rows", scores, partial(compare_calls, 2000)),
-            (
-                "influence, Bayes, 21 values",
-                "refits by pb.sample",
-                partial(influence_calls, "Bayes"),
-            ),
-            ("influence, WSM, 21 values", "refits by pb.sample", partial(influence_calls, "WSM")),
-        ]
-    )
-
-
-def ordinary_fit(n):
-    model = regression(*data(np.random.default_rng(0), n, 4))
-    return model, FITS["Bayes"](model=model)
-
-
-def loo_calls(n):
-    model, fit = ordinary_fit(n)
-
-    def peer():
-        az.loo(pm.compute_log_likelihood(fit.copy(), model=model, progressbar=False))
-
-    return partial(pb.loo, fit, model=model), peer
-
-
-def compare_calls(n):
-    model, fit = ordinary_fit(n)
-
-    def peer():
-        full = pm.compute_log_likelihood(fit.copy(), model=model, progressbar=False)
-        pm.sample_posterior_predictive(full, model, extend_inferencedata=True, progressbar=False)
-        return az.summary(full, kind="stats"), az.loo(full), az.loo_score(full, kind="crps")
-
-    return partial(pb.compare, {"Bayes": fit}, model=model), peer
-
-
-def influence_calls(name):
-    X, y = data(np.random.default_rng(0), 200, 4)
-    model, values = regression(X, y), np.linspace(-12, 12, 21)
-    fit = FITS[name](model=model)
-
-    def peer():
-        return [FITS[name](model=regression(X, np.append(value, y[1:]))) for value in values]
-
-    return partial(pb.influence, fit, model=model, row=0, values=values), peer
 
 
 def accuracy(options):

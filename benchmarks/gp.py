@@ -1,15 +1,9 @@
-"""Robust conjugate Gaussian processes: the published regression table, and speed."""
-
-import warnings
-from functools import partial
+"""Robust Gaussian processes: the published regression table, hard shapes, and many rows."""
 
 import numpy as np
-import pymc as pm
-from threadpoolctl import threadpool_limits
 
 import pymc_postbayes as pb
 from benchmarks.common import header, row
-from benchmarks.timing import in_new_process
 
 TABLES = ["Boston", "Energy", "Yacht"]
 OUTLIERS = ["none", "focused", "asymmetric", "uniform"]
@@ -80,6 +74,7 @@ def accuracy(options):
             summary = f"{errors[2] / errors[3]:.2f}", f"{coverage[2]:.3f}"
             row(name, outliers, *(f"{error:.3f}" for error in errors), *summary)
     shapes(min(options.sets, 40))
+    sparse()
 
 
 def shapes(sets):
@@ -89,10 +84,14 @@ def shapes(sets):
     def peak(x):
         return np.sin(x) + 3 * np.exp(-((x - 0.3) ** 2) / (2 * 0.06**2))
 
+    def spike(x):
+        return np.sin(x) + 3 * np.exp(-((x - 0.3) ** 2) / (2 * 0.03**2))
+
     cases = {
         "Trend": (trend, lambda rng: [], 0),
         "Exponential growth": (lambda x: np.exp(3 * x), lambda rng: [], 0),
         "Sharp peak": (peak, lambda rng: [], 0),
+        "Narrow peak, 10% of rows + 3": (spike, lambda rng: rng.permutation(200)[:20], 3),
         "Trend, 10 adjacent rows + 3": (trend, lambda rng: rng.integers(190) + np.arange(10), 3),
         "Trend, 30% of rows + 5": (trend, lambda rng: rng.permutation(200)[:60], 5),
         "Trend, 10% of rows + 6σ": (trend, lambda rng: rng.permutation(200)[:20], 0.3),
@@ -118,66 +117,14 @@ def shapes(sets):
         )
 
 
-def dense_calls(name, folder):
-    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-
-    X, y, _, (new, _) = split(name, "asymmetric", 0, folder)
-    width = X.shape[1]
-    warnings.simplefilter("ignore")  # the peers warn of bounds and of deprecations
-
-    # One thread is the peers' faster setting at these sizes. Ours chooses for itself.
-    @threadpool_limits.wrap(1)
-    def scikit_learn():
-        kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(width)) + kernels.WhiteKernel()
-        GaussianProcessRegressor(kernel).fit(X, y).predict(new, return_std=True)
-
-    @threadpool_limits.wrap(1)
-    def pymc():
-        with pm.Model():
-            ls = pm.LogNormal("ls", 1, 2, shape=width)
-            eta, sigma = pm.LogNormal("eta", 0, 2), pm.HalfNormal("sigma", 1)
-            gp = pm.gp.Marginal(cov_func=eta**2 * pm.gp.cov.ExpQuad(width, ls))
-            gp.marginal_likelihood("y", X, y, sigma)
-            gp.predict(new, pm.find_MAP(progressbar=False), diag=True)
-
-    return lambda: pb.gp.fit(X, y).predict(new), scikit_learn, pymc
-
-
-def sparse_case():
+def sparse():
     def function(X):
         return np.sin(2 * X[:, 0]) + X[:, 0] * np.cos(X[:, 1]) / 2
 
     rng, n = np.random.default_rng(0), 100_000
     X, new = rng.uniform(-3, 3, (n, 2)), rng.uniform(-3, 3, (2000, 2))
     y = function(X) + rng.normal(0, 0.1, n) + (rng.random(n) < 0.1) * rng.uniform(3, 9, n)
-    return X, y, new, function(new)
-
-
-def sparse_calls():
-    X, y, new, _ = sparse_case()
-    return [lambda: pb.gp.fit(X, y, inducing=200).predict(new)]
-
-
-def dense_speed(name, folder):
-    build = partial(dense_calls, name, folder)
-    times = (in_new_process(build, side, repeats=1 if side else 3) for side in range(3))
-    ours, *peers = (np.array(each[:2]) for each in times)
-    cells = [ours, *(each for peer in peers for each in (peer, peer / ours))]
-    row(name, *(f"{cold:.3g}, {warm:.3g}" for cold, warm in cells))
-
-
-def sparse_speed():
     print("\nA sparse fit to 100,000 rows with 200 inducing points, two inputs and 10% outliers.")
-    header("First call, s", "Warm, s", "Peak, GB", "Error", "Ordinary sparse GP's error")
-    measured, (X, y, new, truth) = in_new_process(sparse_calls, 0), sparse_case()
+    header("Error", "Ordinary sparse GP's error")
     fits = (pb.gp.fit(X, y, inducing=200, weight=weight) for weight in ("auto", None))
-    row(*(f"{x:.2f}" for x in measured), *(f"{score(fit, new, truth)[0]:.4f}" for fit in fits))
-
-
-def speed(options):
-    names = available(options)
-    print("\nFit and predict with asymmetric outliers, in seconds: first call, then warm.")
-    header("Data", "Default", "scikit-learn", "Speed-up", "pm.gp.Marginal, find_MAP", "Speed-up")
-    for name in names:
-        dense_speed(name, options.data)
-    sparse_speed()
+    row(*(f"{score(fit, new, function(new))[0]:.4f}" for fit in fits))

@@ -1,7 +1,8 @@
 """Gaussian processes, comparisons, diagnostics, their plots, and decisions.
 
 The fits that are judged are exact draws, so building a case compiles nothing. The ordinary GPs
-among the peers are not robust.
+among the peers are not robust. A GP in a model block runs uncompiled on both sides, since compiling
+either takes most of a minute at each size.
 """
 
 from functools import partial
@@ -10,11 +11,12 @@ import numpy as np
 import pymc as pm
 
 import pymc_postbayes as pb
-from benchmarks.common import design, regression
+from benchmarks.common import design, flat_draws, regression
 from benchmarks.speed.case import Case
 
-MOVES = np.linspace(-12, 12, 21)
+MOVES = np.linspace(-12, 12, 7)
 GRADIENTS = 20
+LOSSES = {"Bayes": pb.LogLoss(), "WSM": pb.WSM()}
 
 
 def surface(n, seed=41):
@@ -110,10 +112,11 @@ def regression_data(n):
     return X, X @ [2, -1, 0.5, 0] + rng.normal(size=n) + 9 * (np.arange(n) % 12 == 5)
 
 
-def fitted(n):
+def fitted(n, draws=1000):
     """Return a regression with outliers, and its ordinary and robust fits."""
-    model, losses = regression(*regression_data(n)), {"Bayes": pb.LogLoss(), "WSM": pb.WSM()}
-    return model, {k: pb.sample(model=model, loss=x, random_seed=1) for k, x in losses.items()}
+    model = regression(*regression_data(n))
+    fits = {k: pb.sample(draws, model=model, loss=x, random_seed=1) for k, x in LOSSES.items()}
+    return model, fits
 
 
 def with_likelihood(fit, model):
@@ -131,13 +134,16 @@ def arviz():
     return arviz
 
 
-def drawn(plot):
-    """Render a plot, as showing or saving it would, and close it."""
+def render(figure):
+    """Draw a figure, as showing or saving it would, and close it."""
     import matplotlib.pyplot as plt
 
-    figure = plot.viz["figure"].item()
     figure.canvas.draw()
     plt.close(figure)
+
+
+def drawn(plot):
+    render(plot.viz["figure"].item())
 
 
 def comparison(n):
@@ -158,15 +164,30 @@ def leave_one_out(n):
     return lambda: pb.loo(fit, model=model), lambda: arviz().loo(with_likelihood(fit, model))
 
 
-def influence(n):
+def influence(name, n):
     X, y = regression_data(n)
     model, fits = fitted(n)
 
-    def peer():
-        models = (regression(X, np.append(value, y[1:])) for value in MOVES)
-        return [pb.sample(model=each, loss=pb.WSM(), random_seed=1) for each in models]
+    def moments(fit):
+        draws = flat_draws(fit)
+        theta = np.column_stack([draws["beta"], np.log(draws["sigma"])])
+        return theta.mean(axis=0), np.cov(theta.T)
 
-    return lambda: drawn(pb.plot_influence(fits["WSM"], model=model, row=0, values=MOVES)), peer
+    def peer():
+        import matplotlib.pyplot as plt
+
+        (mean, covariance), curve = moments(fits[name]), []
+        for value in MOVES:
+            refit = pb.sample(model=regression(X, np.append(value, y[1:])), loss=LOSSES[name])
+            other_mean, other = moments(refit)
+            ratio = np.linalg.solve(other, covariance)
+            distance = (other_mean - mean) @ np.linalg.solve(other, other_mean - mean)
+            curve.append(np.trace(ratio) - len(mean) - np.linalg.slogdet(ratio)[1] + distance)
+        figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
+        ax.plot(MOVES, np.array(curve) / 2)
+        render(figure)
+
+    return lambda: drawn(pb.plot_influence(fits[name], model=model, row=0, values=MOVES)), peer
 
 
 def sensitivity(n):
@@ -183,8 +204,7 @@ def sensitivity(n):
 
 
 def density_plot(n):
-    model, losses = regression(*regression_data(100)), {"Bayes": pb.LogLoss(), "WSM": pb.WSM()}
-    fits = {k: pb.sample(n // 4, model=model, loss=x, random_seed=1) for k, x in losses.items()}
+    fits = fitted(100, n // 4)[1]
     return lambda: drawn(pb.plot_compare(fits)), lambda: drawn(arviz().plot_dist(fits))
 
 
@@ -208,8 +228,7 @@ def weight_plot(n):
 
         figure, ax = plt.subplots(figsize=(8, 3.2), layout="constrained")
         fit.robust_weight["y"].plot.line(".", ax=ax)
-        figure.canvas.draw()
-        plt.close(figure)
+        render(figure)
 
     return lambda: drawn(pb.plot_weights(fit)), peer
 
@@ -243,17 +262,18 @@ def newsvendor(ball, n):
 
 
 CASES = [
-    Case("gp.fit, predict, sample", "scikit-learn", dense_gp, 20, 120, 3, 2),
+    Case("gp.fit, predict, sample", "scikit-learn", dense_gp, 20, 100, 3, 2),
     Case("gp.fit with 50 inducing points", "scikit-learn Nystroem, tuned", sparse_gp, 200, 3000),
     Case("gp.RCGP, 20 gradients", "pm.gp.Marginal", gp_in_a_model, 20, 60, 3, 2),
     Case("gp.fit, gp.suggest", "scikit-learn, SciPy", acquisition, 10, 40, 3, 2),
-    Case("compare, outliers", "az.compare, az.loo_score, az.summary", comparison, 20, 100),
+    Case("compare, outliers", "az.compare, az.loo_score, az.summary", comparison, 20, 50),
     Case("loo", "compute_log_likelihood, az.loo", leave_one_out, 20, 200),
-    Case("influence, plot_influence", "21 refits by pb.sample", influence, 20, 200),
+    Case("plot_influence, Bayes", "7 exact refits", partial(influence, "Bayes"), 20, 200),
+    Case("plot_influence, WSM", "7 exact refits", partial(influence, "WSM"), 20, 200),
     Case("sensitivity", "az.psense_summary", sensitivity, 20, 200),
     Case("plot_compare, by draws", "az.plot_dist", density_plot, 400, 4000),
-    Case("plot_predictive", "az.plot_ppc_dist, az.plot_ppc_interval", predictive_plot, 20, 200),
+    Case("plot_predictive", "az.plot_ppc_dist, az.plot_ppc_interval", predictive_plot, 20, 100),
     Case("plot_weights", "xarray's plot", weight_plot, 20, 1000),
-    Case("decide, MMD ball", "cvxpy by hand", partial(newsvendor, "mmd"), 30, 300, 2, 2),
+    Case("decide, MMD ball", "cvxpy by hand", partial(newsvendor, "mmd"), 30, 200, 2, 2),
     Case("decide, KL ball", "cvxpy by hand", partial(newsvendor, "kl"), 30, 300),
 ]
