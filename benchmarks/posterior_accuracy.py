@@ -15,8 +15,6 @@ from threadpoolctl import threadpool_limits
 
 import pymc_postbayes as pb
 from benchmarks.common import design, flat_draws, header, random_intercepts, regression, row
-from pymc_postbayes.core.minimise import inverse_root
-from pymc_postbayes.model.observations import build_posterior, with_losses
 
 # Each case returns a model, the true values, and the standard fit to the clean rows.
 
@@ -66,8 +64,22 @@ def grouped(rng, share=0.0, n_groups=20, n=200):
     return random_intercepts(group, x, y, n_groups), truth, standard
 
 
-def exact(model, loss):
-    return flat_draws(pb.sample(500, model=model, loss=loss, method="analytic", random_seed=0))
+def grouped_counts(rng, share=0.0, n=200):
+    group, x, k = rng.permutation(n) % 20, rng.normal(size=n), int(share * n)
+    effect = rng.normal(1.5, 0.5, 20)
+    y = rng.poisson(np.exp(effect[group] + 0.4 * x)) + 100 * (np.arange(n) < k)
+    with pm.Model() as model:
+        level = pm.Normal("effect", pm.Normal("mean", 0, 10), pm.HalfNormal("tau", 2), shape=20)
+        pm.Poisson("y", pt.exp(level[group] + pm.Normal("slope", 0, 10) * x), observed=y)
+    dummies = np.column_stack([x, group[:, None] == np.arange(20)])[k:]
+    slope, *levels = sm.GLM(y[k:], dummies, sm.families.Poisson()).fit().params
+    standard = {"slope": slope, "mean": np.mean(levels), "tau": np.std(levels), "effect": levels}
+    truth = {"slope": 0.4, "mean": 1.5, "tau": 0.5, "effect": effect}
+    return model, truth, standard
+
+
+def sampled(model, loss):
+    return flat_draws(pb.sample(500, model=model, loss=loss, random_seed=0, quiet=True))
 
 
 def resampled(model, loss):
@@ -75,49 +87,39 @@ def resampled(model, loss):
     return flat_draws(pb.sample_bootstrap(250, model=model, loss=loss, **options))
 
 
-def by_importance(model, loss):
-    """Draw from the posterior that NUTS would, without compiling it anew for each data set."""
-    posterior = build_posterior(model, with_losses(model, loss, None, None))
-    objective, rng = posterior.objective(), np.random.default_rng(0)
-    mode = objective.descend(posterior.start).theta[0]
-    factor = inverse_root(objective.hessian(mode))
-    proposal = stats.multivariate_t(mode, factor @ factor.T, df=10)
-    theta = proposal.rvs(3000, random_state=rng)
-    values = np.concatenate([objective.value(chunk) for chunk in np.array_split(theta, 15)])
-    log_weights = -values - proposal.logpdf(theta)
-    weights = np.exp(log_weights - log_weights.max())
-    theta = theta[rng.choice(len(theta), 6000, p=weights / weights.sum())]
-    blocks = posterior.parameters.blocks
-    return {b.name: np.exp(b.take(theta)) if b.transform else b.take(theta) for b in blocks}
-
-
 WSM, MMD, TEN = pb.WSM(), pb.MMD(), {"share": 0.1}
 CASES = [
-    ("Normal, clean", normal, exact, WSM),
-    ("Normal, 10% at +10σ", partial(normal, **TEN), exact, WSM),
-    ("Normal, 10% at +10⁶σ", partial(normal, **TEN, shift=1e6), exact, WSM),
-    ("Normal, 30% at +10σ", partial(normal, share=0.3), exact, WSM),
-    ("Normal, 10% with x off by 10", partial(normal, **TEN, leverage=True), exact, WSM),
-    ("Normal, 10% at +10σ, a level of 3 rows", partial(normal, **TEN, rare_level=True), exact, WSM),
-    ("Normal, n = 20, 10% at +10σ", partial(normal, **TEN, n=20), exact, WSM),
-    ("Normal, 10% at +5σ", partial(normal, **TEN, shift=5), exact, WSM),
+    ("Normal, clean", normal, sampled, WSM),
+    ("Normal, 10% at +10σ", partial(normal, **TEN), sampled, WSM),
+    ("Normal, 10% at +10⁶σ", partial(normal, **TEN, shift=1e6), sampled, WSM),
+    ("Normal, 30% at +10σ", partial(normal, share=0.3), sampled, WSM),
+    ("Normal, 10% with x off by 10", partial(normal, **TEN, leverage=True), sampled, WSM),
+    (
+        "Normal, 10% at +10σ, a level of 3 rows",
+        partial(normal, **TEN, rare_level=True),
+        sampled,
+        WSM,
+    ),
+    ("Normal, n = 20, 10% at +10σ", partial(normal, **TEN, n=20), sampled, WSM),
+    ("Normal, 10% at +5σ", partial(normal, **TEN, shift=5), sampled, WSM),
     (
         "Normal, clean t₃ noise",
         partial(normal, noise=partial(np.random.Generator.standard_t, df=3)),
-        exact,
+        sampled,
         WSM,
     ),
-    ("Normal, 10% at +10σ, MMD", partial(normal, **TEN), by_importance, MMD),
+    ("Normal, 10% at +10σ, MMD", partial(normal, **TEN), sampled, MMD),
     ("Normal, 10% at +10σ, WSM bootstrap", partial(normal, **TEN), resampled, WSM),
     ("Normal, 10% at +10σ, MMD bootstrap", partial(normal, **TEN), resampled, MMD),
-    ("Gamma, clean", gamma, by_importance, WSM),
-    ("Gamma, 10% times 1000", partial(gamma, **TEN), by_importance, WSM),
-    ("Poisson, clean", poisson, by_importance, WSM),
-    ("Poisson, 10% at +10σ", partial(poisson, **TEN), by_importance, WSM),
-    ("20 groups of 10, clean", grouped, exact, WSM),
-    ("20 groups of 10, 10% at +10σ", partial(grouped, **TEN), exact, WSM),
-    ("50 groups of 4, clean", partial(grouped, n_groups=50), exact, WSM),
-    ("50 groups of 4, 10% at +10σ", partial(grouped, **TEN, n_groups=50), exact, WSM),
+    ("Gamma, clean", gamma, sampled, WSM),
+    ("Gamma, 10% times 1000", partial(gamma, **TEN), sampled, WSM),
+    ("Poisson, clean", poisson, sampled, WSM),
+    ("Poisson, 10% at +10σ", partial(poisson, **TEN), sampled, WSM),
+    ("20 groups of 10, clean", grouped, sampled, WSM),
+    ("20 groups of 10, 10% at +10σ", partial(grouped, **TEN), sampled, WSM),
+    ("50 groups of 4, clean", partial(grouped, n_groups=50), sampled, WSM),
+    ("50 groups of 4, 10% at +10σ", partial(grouped, **TEN, n_groups=50), sampled, WSM),
+    ("Poisson in 20 groups of 10, 10% at +100", partial(grouped_counts, **TEN), sampled, WSM),
 ]
 
 
