@@ -32,7 +32,7 @@ from pymc_postbayes.measurement.objectives import Integrand
 
 _OUTLIER_TAIL = 7e-5
 _NODE_ERROR = 0.1  # posterior sds
-_MAX_WORK = 4e6
+_MAX_WORK, _MAX_PAIRED_NODES = 4e6, 150
 _MMD_RATE = 8  # about the calibrated one, at the automatic bandwidth
 
 
@@ -123,6 +123,8 @@ class Measured(Loss):
             width, keep = np.maximum(width, 0.3 * np.median(width)), tail > _OUTLIER_TAIL
             bound = self._minimised(self._build(term, covariates, bound.start, width, keep), prior)
         for covariates in rules:
+            if isinstance(self.loss, MMD) and len(covariates.chances) > _MAX_PAIRED_NODES:
+                break
             finer = self._build(term, covariates, bound.start, width, keep)
             if finer.work > _MAX_WORK or not np.isfinite(_values(finer)).all():
                 break

@@ -97,18 +97,27 @@ def observed_mmd(at: Integrand, kernel: Kernel, unit: Any, keep: Any) -> Variabl
     """Return c E k(Y, Y′) − 2 E k(Y, y), for Y = g(X) + e."""
     unit, (mu, sigma) = at.column(unit), at.normal()
     gap, variance = pt.clip((at.term.y - mu) / unit, -1e100, 1e100), (sigma / unit) ** 2
-    centre = pt.clip(mu / unit, -1e100, 1e100)
+    centre = pt.clip(mu / unit, -1e100, 1e100) + pt.zeros_like(at.chances)
+    # Each pair of nodes is taken once, by matrix products, whose gradients are products too.
+    nodes = np.eye(len(at.columns[at.chances].value))
+    first, second = (nodes[index] for index in np.triu_indices(len(nodes), 1))
+    matrices = first, second, first - second
+    first, second, between = (at.term.array(at.columns, x, 2) for x in matrices)
+    both = (first @ at.chances) * (second @ at.chances)
+
+    def over_pairs(values: Variable) -> Variable:
+        return both[:, 0] @ values if both.type.broadcastable[1] else (both * values).sum(axis=0)
+
     if not variance.type.broadcastable[0]:
-        pairs = normal_mean(kernel, centre[:, None] - centre, variance[:, None] + variance)
-        pairs = (pairs * at.chances).sum(axis=1)
+        pairs = over_pairs(normal_mean(kernel, between @ centre, (first + second) @ variance))
     else:  # scaling the nodes first leaves the least to do for each pair of them
         pairs = 0
         for length in kernel.lengths:
-            root = pt.sqrt(length**2 + 2 * variance)
-            scaled = centre / (np.sqrt(2) * root)
-            near = pt.exp(-pt.sqr(scaled[:, None] - scaled))
-            pairs += length / root * (near * at.chances).sum(axis=1)
-    return at.column(keep) * at.mean(pairs) - 2 * at.mean(normal_mean(kernel, gap, variance))
+            root = pt.sqrt(length**2 + 2 * variance[0])
+            gaps = between @ (centre / (np.sqrt(2) * root))
+            pairs += length / root * over_pairs(pt.exp(-pt.sqr(gaps)))
+    pairs = 2 * pairs + at.mean(at.chances * normal_mean(kernel, None, 2 * variance))
+    return at.column(keep) * pairs - 2 * at.mean(normal_mean(kernel, gap, variance))
 
 
 def published_squares(at: Integrand) -> Variable:

@@ -106,10 +106,10 @@ class Solver:
         """Minimise the surrogate and then, where that is not trusted, the loss itself."""
         assert self.surrogate is not None
         (best, model), [[mode]] = self._roughly(batch, noise), self.families
-        exact, is_near = self._tilted(batch, noise, mode.theta), best.converged.copy()
+        exact, is_near = self._exact(batch, noise, mode), best.converged.copy()
         best.converged[:] &= self.surrogate.distances(batch, best.theta) < self.surrogate.trusted
         best.evaluations[:] = 0
-        for which in self._batches(is_near & ~best.converged):
+        if len(which := np.flatnonzero(is_near & ~best.converged)):
             factors = self._factors(model, best.theta[which], which)
             theta, errors = self._newton(exact, best.theta[which], factors, which)
             best.evaluations[which] = 1
@@ -119,10 +119,9 @@ class Solver:
             if len(left := which[is_left]):
                 found = self._polish(exact, best.theta[left], factors[is_left], left)
                 best.take(left, found, found.converged)
-        for which in self._batches(~best.converged):
-            best.take(
-                which, self._descend(batch, noise, mode, which, rng), np.ones(len(which), bool)
-            )
+        if len(which := np.flatnonzero(~best.converged)):
+            found = self._descend(batch, noise, mode, which, rng)
+            best.take(which, found, np.ones(len(which), bool))
         return best
 
     def _roughly(self, batch: Batch, noise: np.ndarray) -> tuple[Solution, Evaluate]:
@@ -174,9 +173,15 @@ class Solver:
         found = minimise(evaluate, 0 * start, np.eye(size), tolerance=self._least_gain, **options)
         return replace(found, theta=moved(found.theta, slice(None)))
 
-    def _batches(self, is_chosen: np.ndarray) -> list[np.ndarray]:
-        chosen, size = np.flatnonzero(is_chosen), self.batch_size
-        return [chosen[start : start + size] for start in range(0, len(chosen), size)]
+    def _exact(self, batch: Evaluate, noise: np.ndarray, mode: Mode) -> Evaluate:
+        """Return a chunk's true objectives, evaluated a batch at a time."""
+
+        def evaluate(theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            parts = np.array_split(np.arange(len(which)), -(-len(which) // self.batch_size))
+            values, gradients = zip(*(batch(theta[k], which[k]) for k in parts), strict=True)
+            return np.concatenate(values), np.concatenate(gradients)
+
+        return self._tilted(evaluate, noise, mode.theta)
 
     def _tilted(self, objective: Evaluate, noise: np.ndarray, centre: np.ndarray) -> Evaluate:
         def evaluate(theta: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -197,7 +202,7 @@ class Solver:
     ) -> Solution:
         """Solve some of a batch's draws from one mode, and retry those that do not converge."""
         is_kinked, tolerance = self.problem.is_kinked, self._least_gain
-        budget, tilted = _max_evaluations(len(mode.theta)), self._tilted(batch, noise, mode.theta)
+        budget, tilted = _max_evaluations(len(mode.theta)), self._exact(batch, noise, mode)
 
         def attempt(draws: np.ndarray, start: np.ndarray, jitter: float) -> Solution:
             def evaluate(theta: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
