@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_postbayes.changepoint import history, kinds
-from pymc_postbayes.changepoint.jit import compiled, inlined
 from pymc_postbayes.changepoint.kinds import KINDS
 from pymc_postbayes.changepoint.model import middle
 from pymc_postbayes.changepoint.recursion import absorbs
+from pymc_postbayes.graphs.jit import inlined, kernel
 from pymc_postbayes.graphs.simd import exp, log
+from pymc_postbayes.graphs.views import borrow
 
 # A slot is one flat block, so that the compiler can tell that its fields do not overlap. These have
 # an entry for every kind: the state, and its covariances over σ²;
@@ -67,9 +68,10 @@ def forecast(bank: Bank, slot: int) -> tuple[np.ndarray, np.ndarray]:
         return mean, np.sum(shares * (variances + (means - mean) ** 2), axis=0, where=shares > 1e-6)
 
 
-@compiled
+@kernel
 def _begin_series(block: np.ndarray, past: np.ndarray, count: float) -> None:
     """The first segment has firmer priors than later ones, or an early spike would end it."""
+    block, past = borrow((block, past))
     step, bend, _, _ = history.scales(past)
     _begin(block, past[history.LAST], step, bend, 6.0, 0.25, count, -1)
 

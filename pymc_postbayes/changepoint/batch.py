@@ -98,7 +98,8 @@ def detect(
     start = tracker.single()
     record = np.empty((size, settings.keep)), np.empty((size, settings.keep), dtype=np.int32)
     report = tracker.run(adjusted, _NO_ALARMS, record)
-    begins = recursion.smooth(*record, tracker.beam.hazard)
+    begins = np.zeros(size)
+    recursion.smooth(*record, tracker.beam.hazard, begins)
     begins[0] = 0.0
 
     changes = _published_rule(*record) if rule == "published" else _most_probable(report)

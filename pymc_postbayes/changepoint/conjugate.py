@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_postbayes.changepoint.jit import inlined
 from pymc_postbayes.changepoint.model import SegmentModel, finite, mean_and_sd
 from pymc_postbayes.changepoint.recursion import absorbs
 from pymc_postbayes.core.inputs import positive
+from pymc_postbayes.graphs.jit import inlined
 from pymc_postbayes.graphs.simd import exp, log
 
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from pymc_postbayes.changepoint.jit import inlined
 from pymc_postbayes.changepoint.model import middle
+from pymc_postbayes.graphs.jit import inlined
 
 WINDOW = 21
 # The column's scale; its last value and step; its smallest and its usual step that is not a tie;

@@ -12,9 +12,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.linalg import solve_triangular
 
-from pymc_postbayes.changepoint.jit import compiled
 from pymc_postbayes.changepoint.lines import Lines, filled, place_bends
+from pymc_postbayes.graphs.jit import kernel
 from pymc_postbayes.graphs.simd import log
+from pymc_postbayes.graphs.views import borrow
 
 _WANDERING = 0.25  # the share of points in unsteady segments from which a series is outlined
 _POINTS = 70  # the series counts as this many
@@ -133,9 +134,10 @@ def _costs(
     return cost
 
 
-@compiled
+@kernel
 def _add_losses(cost: np.ndarray, sums: np.ndarray, rate: float, slope_price: float) -> None:
     """Add one column's losses, from its running sums of 1, t, x, t², tx and x²."""
+    cost, sums = borrow((cost, sums))
     for i in range(len(cost)):
         for j in range(i + 1, len(cost)):
             n, t, x = sums[0, j] - sums[0, i], sums[1, j] - sums[1, i], sums[2, j] - sums[2, i]
@@ -151,20 +153,25 @@ def _add_losses(cost: np.ndarray, sums: np.ndarray, rate: float, slope_price: fl
             cost[i, j] += min(level, line + slope_price)
 
 
-@compiled
 def _cheapest_path(cost: np.ndarray) -> np.ndarray:
     """Return which candidates lie on the cheapest way from the first to the last, but for those."""
-    size = len(cost)
-    best, before, on_path = np.empty(size), np.empty(size, np.int64), np.empty(size, np.bool_)
-    for j in range(size):
-        best[j], before[j], on_path[j] = np.inf if j else 0.0, 0, False
-        for i in range(j):
+    before, on_path = np.zeros(len(cost), np.intp), np.zeros(len(cost), bool)
+    best = np.full(len(cost), np.inf)
+    _relax(cost, best, before)
+    j = len(cost) - 1
+    while j := before[j]:
+        on_path[j] = True
+    return on_path
+
+
+@kernel
+def _relax(cost: np.ndarray, best: np.ndarray, before: np.ndarray) -> None:
+    cost, best, before = borrow((cost, best, before))
+    best[0] = 0.0
+    for i in range(len(cost)):
+        for j in range(i + 1, len(cost)):
             if best[i] + cost[i, j] < best[j]:
                 best[j], before[j] = best[i] + cost[i, j], i
-    j = before[size - 1]
-    while j:
-        on_path[j], j = True, before[j]
-    return on_path
 
 
 def _settle(cost: np.ndarray, chosen: np.ndarray, prices: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy.special import erfcx, roots_hermitenorm
 
-from pymc_postbayes.changepoint.jit import inlined
+from pymc_postbayes.graphs.jit import inlined
 from pymc_postbayes.graphs.simd import exp, log
 
 _LOG_2PI = math.log(2 * math.pi)
@@ -123,10 +123,10 @@ def _exponent(tau: float, root: float, a: float, z: float, lam: float, centre: f
 
 
 @inlined
-def gamma(x: float, slot: np.ndarray, rule: np.ndarray) -> float:
+def gamma(x: float, slots: np.ndarray, k: int, rule: np.ndarray) -> float:
     """Return the log density as a ratio of two integrals over shape a = θ₁ + 1 and rate b = θ₂."""
-    j11, j12, j22, log_x = slot[0], slot[1], slot[2], math.log(x)
-    eta1, eta2, ratio = slot[3] + j11, slot[4] + j12, -log_x
+    j11, j12, j22, log_x = slots[0, k], slots[1, k], slots[2, k], math.log(x)
+    eta1, eta2, ratio = slots[3, k] + j11, slots[4, k] + j12, -log_x
     for power in (1.0, 0.0):
         linear = eta1 + power * log_x, eta2 - power * x
         ratio += (2 * power - 1) * _gamma_integral(j11, j12, j22, linear[0], linear[1], power, rule)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from pymc_postbayes.changepoint.jit import OPTIONS, compiled, inlined
+from pymc_postbayes.graphs.jit import INLINED, inlined, kernel
 from pymc_postbayes.graphs.simd import exp
+from pymc_postbayes.graphs.views import borrow, on_stack
 
 LARGEST = 1e60  # in scaled units; values are cut here, so that their fourth powers stay finite
 SEEN, FRESH, LEADING, LAST_ALARM, GRACE, PATIENCE = range(6)  # the entries of `Beam.clock`
@@ -62,7 +63,7 @@ def absorbs(kind: type) -> Callable[[Callable], Callable]:
     """Register a function as `absorb` for states of one class. Only those in use are compiled."""
 
     def register(function: Callable) -> Callable:
-        @overload(absorb, jit_options=OPTIONS, strict=False)
+        @overload(absorb, jit_options=INLINED, strict=False)
         def choose(
             state: Any, column: Any, z: Any, fresh: Any, parent: Any, log_density: Any, weight: Any
         ) -> Any:
@@ -73,7 +74,7 @@ def absorbs(kind: type) -> Callable[[Callable], Callable]:
     return register
 
 
-@compiled
+@kernel
 def run(
     state: Any,
     beam: Beam,
@@ -82,21 +83,24 @@ def run(
     report: np.ndarray,
     probabilities: np.ndarray,
     lengths: np.ndarray,
+    work: np.ndarray,  # (columns + 2) × slots
 ) -> None:
     """Advance over the rows of y, and fill one row of `report` for each.
 
     If `probabilities` and `lengths` have rows, they get each slot's probability and segment length.
     """
-    log_p, score, start, clock, hazard, scale = beam
+    state, y, report, work = borrow((state, y, report, work))
+    probabilities, lengths = borrow((probabilities, lengths))
+    log_p, score, start, clock, hazard, scale = borrow(beam)
     keep, columns = len(start), y.shape[1]
-    log_density, p, weight = np.empty(keep), np.empty(keep), np.empty((columns, keep))
+    log_density, p = work[columns], work[columns + 1]
     for t in range(len(y)):
         for k in range(keep):
             log_density[k] = 0.0
         log_unit, missing = 0.0, True
         for j in range(columns):
             z = _scaled(y[t, j], scale[j, 0], scale[j, 1])
-            absorb(state, j, z, clock[FRESH], clock[LEADING], log_density, weight[j])
+            absorb(state, j, z, clock[FRESH], clock[LEADING], log_density, work[j])
             if not math.isnan(z):
                 log_unit, missing = log_unit + math.log(scale[j, 1]), False
         clock[SEEN] += 1
@@ -106,7 +110,7 @@ def run(
                 probabilities[t, k], lengths[t, k] = p[k], clock[SEEN] - start[k]
         leader = clock[LEADING] = _largest(score)
         for j in range(columns):
-            report[t, WEIGHT + j] = math.nan if math.isnan(y[t, j]) else min(weight[j, leader], 1.0)
+            report[t, WEIGHT + j] = math.nan if math.isnan(y[t, j]) else min(work[j, leader], 1.0)
         report[t, LEADER] = start[leader]
         report[t, ALARM] = _alarm(start, p, leader, clock, threshold)
         report[t, PARENT] = _branch(log_p, score, start, p, missing, clock, hazard)
@@ -180,7 +184,7 @@ def _branch(
     ending, best, parent, least, worst = 0.0, -np.inf, leader, np.inf, 0
     for k in range(len(p)):
         n = seen - start[k]
-        row = np.uint64(min(n, len(hazard)) - 1)
+        row = min(n, len(hazard)) - 1
         score[k] -= top
         ending += p[k] * hazard[row, 0]
         if score[k] + hazard[row, 1] > best:
@@ -198,12 +202,14 @@ def _branch(
     return before
 
 
-@compiled
+@kernel
 def replay(
     state: Any, scale: np.ndarray, y: np.ndarray, begins: np.ndarray, weights: np.ndarray
 ) -> None:
     """Run a state of one slot along a known segmentation, and record each value's weight."""
-    log_density, weight = np.zeros(1), np.zeros(1)
+    state, scale, y, begins, weights = borrow((state, scale, y, begins, weights))
+    log_density, weight = on_stack(1, 1, 1)[0, 0], on_stack(1, 1, 1)[0, 0]
+    log_density[0] = 0.0
     for t in range(len(y)):
         fresh, parent = int(begins[t]) - 1, len(weight) - 1  # the one slot follows itself
         for j in range(y.shape[1]):
@@ -212,20 +218,21 @@ def replay(
             weights[t, j] = math.nan if math.isnan(z) else min(weight[0], 1.0)
 
 
-@compiled
-def smooth(probabilities: np.ndarray, lengths: np.ndarray, hazard: np.ndarray) -> np.ndarray:
-    """Return the probability, given the whole series, that a segment starts at each point."""
+@kernel
+def smooth(
+    probabilities: np.ndarray, lengths: np.ndarray, hazard: np.ndarray, begins: np.ndarray
+) -> None:
+    """Add to zeros the probability, given the whole series, that a segment starts at each point."""
+    probabilities, lengths, hazard, begins = borrow((probabilities, lengths, hazard, begins))
     size, keep = lengths.shape
-    begins, share = np.zeros(size + 1), np.empty(keep)
-    begins[size] = 1.0
-    for t in range(size - 1, -1, -1):
+    for k in range(keep):
+        begins[size - lengths[size - 1, k]] += probabilities[size - 1, k]
+    for t in range(size - 2, -1, -1):
         total = 0.0
         for k in range(keep):
-            ends = 1.0 if t == size - 1 else hazard[min(lengths[t, k], len(hazard)) - 1, 0]
-            share[k] = probabilities[t, k] * ends
-            total += share[k]
+            total += probabilities[t, k] * hazard[min(lengths[t, k], len(hazard)) - 1, 0]
         if total > 1e-300:
             factor = begins[t + 1] / total
             for k in range(keep):
-                begins[t + 1 - lengths[t, k]] += share[k] * factor
-    return begins[:size]
+                ending = probabilities[t, k] * hazard[min(lengths[t, k], len(hazard)) - 1, 0]
+                begins[t + 1 - lengths[t, k]] += ending * factor

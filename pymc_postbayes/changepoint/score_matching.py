@@ -18,11 +18,11 @@ from pymc_postbayes.changepoint.families import (
     Gaussian,
     GaussianMean,
 )
-from pymc_postbayes.changepoint.jit import compiled, inlined
 from pymc_postbayes.changepoint.model import SegmentModel, finite, mean_and_sd
 from pymc_postbayes.changepoint.natural import Natural, packed_prior
 from pymc_postbayes.changepoint.recursion import absorbs
 from pymc_postbayes.core.inputs import count, first, positive
+from pymc_postbayes.graphs.jit import inlined
 from pymc_postbayes.weights import IMQ, imq, imq_slope
 
 _KIND, _RATE, _VARIANCE, _CENTRE, _WIDTH, _PRIOR = range(6)
@@ -205,7 +205,7 @@ def _calibrate(family: Family, settings: np.ndarray, z: np.ndarray) -> float:
     return math.exp(minimize_scalar(divergence, bounds=(best - 1, best + 1)).x)
 
 
-@compiled
+@inlined
 def _loss_terms(settings: np.ndarray, x: float) -> tuple[float, float, float, float, float, float]:
     """Return what x adds to a packed posterior at ω = 1, which is 2Λ and −2ν, and its weight."""
     kind, residual, c_squared = settings[_KIND], x - settings[_CENTRE], settings[_WIDTH] ** 2
@@ -254,7 +254,7 @@ def _absorb(
             log_density[k] += predictive.exponential(z, slots[0, k], slots[3, k])
     else:
         for k in range(keep):
-            log_density[k] += predictive.gamma(max(z, _SMALLEST), slots[:, k], state.rule)
+            log_density[k] += predictive.gamma(max(z, _SMALLEST), slots, k, state.rule)
     for i in range(5):
         change = settings[_RATE] * terms[i]
         for k in range(keep):

@@ -1,6 +1,7 @@
 """A model, its state and the hypotheses, as `detect` and `Detector` both hold them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,12 @@ class Tracker:
     ) -> np.ndarray:
         """Advance over the rows of y, and return a report with a row for each."""
         report = np.empty((len(y), recursion.WEIGHT + y.shape[1]))
-        recursion.run(self.state, self.beam, y, threshold, report, *record)
+        recursion.run(self.state, self.beam, y, threshold, report, *record, self._work)
         return report
+
+    @cached_property
+    def _work(self) -> np.ndarray:
+        return np.empty((len(self.beam.scale) + 2, len(self.beam.start)))
 
     @classmethod
     def before(cls, settings: Settings, y: np.ndarray) -> "Tracker":

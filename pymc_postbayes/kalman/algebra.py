@@ -9,21 +9,12 @@ sizes are constants.
 from typing import Any
 
 import numpy as np
-from numba import njit
-from numba.extending import register_jitable
 
-from pymc_postbayes.kalman.lanes import WIDTH, add_multiple, compact, flat, load, store, zeros
+from pymc_postbayes.graphs.jit import inlined, routine
+from pymc_postbayes.graphs.views import flat
+from pymc_postbayes.kalman.lanes import WIDTH, add_multiple, compact, load, store, zeros
 
 type Array = np.ndarray
-
-# No flag here assumes finite values: NaN marks a missing entry, and infinite noise a rejected one.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "nogil": True}
-# Compiled code allocates nothing and counts no references, which would cost more than a small step.
-_OPTIONS |= {"_nrt": False, "no_cfunc_wrapper": True}
-kernel = njit(cache=True, **_OPTIONS)  # called from Python
-_INNER: dict[str, Any] = {"forceinline": False, "no_cpython_wrapper": True}
-routine = njit(**_INNER, **_OPTIONS)  # called from a kernel
-inlined = register_jitable(forceinline=True, **_OPTIONS)  # the same, in an inner loop
 
 
 @inlined

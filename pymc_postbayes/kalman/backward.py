@@ -6,20 +6,20 @@ observation, and then predicts through the gain.
 
 import numpy as np
 
+from pymc_postbayes.graphs.jit import kernel
+from pymc_postbayes.graphs.views import borrow, row
 from pymc_postbayes.kalman.algebra import (
     Array,
     combine,
     copy,
-    kernel,
-    padded,
     product,
     square_root,
     vector_product,
 )
 from pymc_postbayes.kalman.forward import fetch
-from pymc_postbayes.kalman.lanes import compact, matrices
+from pymc_postbayes.kalman.lanes import compact
 from pymc_postbayes.kalman.step import (
-    SLOTS,
+    carve,
     condition,
     factor,
     is_delicate,
@@ -48,26 +48,19 @@ def run_smoother(
     at the next: the mean is means[t] + x @ links[k], where the last has no x.
     """
     compact()
+    F, Q, state_offset, jumps = borrow((F, Q, state_offset, jumps))
+    means, covs, drawn, links = borrow((means, covs, drawn, links))
     steps, n = means.shape
-    side = padded(n)
-    squares = matrices(space, 0, SLOTS, side, side)
-    rows = matrices(space, squares.size, SLOTS, 1, side)
-    roots = matrices(space, squares.size + rows.size, 3, 2 * side, side)
+    squares, rows, roots = carve(borrow(space), n)
     Ft, noise, P, cross, prior = squares[0], squares[1], squares[2], squares[3], squares[4]
     Linv, reduced, gain, scratch = squares[5], squares[6], squares[7], squares[8]
     given_next, Jt, later, link = squares[9], squares[10], squares[11], squares[12]
-    m, later_mean, gap, precision, offset, zero = (
-        rows[0],
-        rows[1],
-        rows[2],
-        rows[3],
-        rows[4],
-        rows[5],
-    )
+    m, later_mean, gap = rows[0], rows[1], rows[2]
+    precision, offset, zero = rows[3], rows[4], rows[5]
 
     k = len(drawn) - 1
     for t in range(steps - 1, -1, -1):
-        copy(m, means[t : t + 1], 1, n)
+        copy(m, row(means, t), 1, n)
         copy(P, covs[t], n, n)
         if t == steps - 1:
             copy(later_mean, m, 1, n)
@@ -96,7 +89,7 @@ def run_smoother(
             if 0 <= k < len(drawn) - 1:
                 product(scratch, link, False, Jt, n, n, n)
                 copy(link, scratch, n, n)
-        copy(means[t : t + 1], later_mean, 1, n)
+        copy(row(means, t), later_mean, 1, n)
         copy(covs[t], later, n, n)
 
         if k >= 0 and t == drawn[k]:
@@ -112,19 +105,19 @@ def run_smoother(
 def _follow(means: Array, covs: Array, links: Array, paths: Array, space: Array) -> None:
     """Turn standard normals, as step × draw × state, into paths, from the last step back."""
     compact()
+    means, covs, links, paths = borrow((means, covs, links, paths))
     steps, size, n = paths.shape
-    squares = matrices(space, 0, 2, padded(n), padded(n))
-    rows = matrices(space, squares.size, 2, 1, padded(n))
+    squares, rows, _ = carve(borrow(space), n)
     root, link, mean, x = squares[0], squares[1], rows[0], rows[1]
     for t in range(steps - 1, -1, -1):
         square_root(root, covs[t], n)
         copy(link, links[t], n, n)
-        copy(mean, means[t : t + 1], 1, n)
+        copy(mean, row(means, t), 1, n)
         for draw in range(size):
-            vector_product(x, mean, paths[t, draw : draw + 1], root, n, n)
+            vector_product(x, mean, row(paths[t], draw), root, n, n)
             if t < steps - 1:
-                vector_product(x, x, paths[t + 1, draw : draw + 1], link, n, n)
-            copy(paths[t, draw : draw + 1], x, 1, n)
+                vector_product(x, x, row(paths[t + 1], draw), link, n, n)
+            copy(row(paths[t], draw), x, 1, n)
 
 
 def smooth(

@@ -2,13 +2,16 @@
 
 import numpy as np
 
+from pymc_postbayes.graphs.jit import inlined, kernel
+from pymc_postbayes.graphs.views import borrow
 from pymc_postbayes.kalman import resets, scatter
 from pymc_postbayes.kalman import weighing as w
-from pymc_postbayes.kalman.algebra import Array, copy, inlined, kernel, padded, transpose
+from pymc_postbayes.kalman.algebra import Array, copy, padded, transpose
 from pymc_postbayes.kalman.algebra import vector_product as affine
-from pymc_postbayes.kalman.lanes import compact, matrices
+from pymc_postbayes.kalman.lanes import compact
 from pymc_postbayes.kalman.step import (
     SLOTS,
+    carve,
     condition,
     factor,
     is_delicate,
@@ -51,36 +54,25 @@ def _log_density(precision: Array, length: float, d: int) -> float:
 @kernel
 def run_filter(
     y: Array,  # series × step × sensor
-    F: Array,  # this and the next five are stacks for `fetch`
-    H: Array,
-    Q: Array,
-    R: Array,
-    state_offset: Array,
-    sensor_offset: Array,
+    system: tuple,  # stacks for `fetch`, in the order of `System`
     m0: Array,
     P0: Array,
     rule: Array,
     gates: Array,  # squared distances by number of sensors: the default's, and the rule's
-    memory: Array,
-    means: Array,
-    covs: Array,
-    jumps: Array,
-    by_sensor: Array,
-    by_step: Array,
-    space: Array,
+    run: tuple,  # in the order of `Run`
 ) -> int:
-    """Update `memory`, and fill the five arrays after it.
+    """Update the run's `memory`, and fill its outputs.
 
     Returns FINISHED, or the step at which a value is infinite, having changed nothing for it.
     Where by_step[RESET] is set on entry, `jumps` holds process variances to add at that step. Where
     the filter resets, it sets both, the first to the number of steps since the jump.
     """
     compact()
+    y, m0, P0, rule, gates = borrow((y, m0, P0, rule, gates))
+    F, H, Q, R, state_offset, sensor_offset = borrow(system)
+    memory, means, covs, jumps, by_sensor, by_step, space = borrow(run)
     n, d = len(P0), y.shape[2]
-    side = padded(max(n, d))
-    squares = matrices(space, 0, SLOTS, side, side)
-    rows = matrices(space, squares.size, SLOTS, 1, side)
-    roots = matrices(space, squares.size + rows.size, 3, 2 * side, side)
+    squares, rows, roots = carve(space, max(n, d))
     Ft, Ht, noise, S = squares[w.FT], squares[w.HT], squares[w.NOISE], squares[w.PREDICTIVE]
     P, prior, cross, gain = squares[w.COV], squares[w.PRIOR], squares[w.CROSS], squares[w.GAIN]
     Linv, reduced, scratch = squares[w.LINV], squares[w.REDUCED], squares[w.SCRATCH]

@@ -9,32 +9,31 @@ deviations keeps the sampler off the loss's plateau.
 """
 
 import numpy as np
-from numba import njit
 
+from pymc_postbayes.graphs.jit import inlined, kernel, routine
+from pymc_postbayes.graphs.views import borrow, row
 from pymc_postbayes.kalman.algebra import (
     Array,
     accumulate,
     clear,
     combine,
     copy,
-    inlined,
     padded,
     product,
-    routine,
     symmetric_product,
     transpose,
     vector_product,
 )
 from pymc_postbayes.kalman.forward import fetch
-from pymc_postbayes.kalman.lanes import compact, flat, matrices
-from pymc_postbayes.kalman.step import SLOTS, predict, project
+from pymc_postbayes.kalman.lanes import compact
+from pymc_postbayes.kalman.step import SLOTS, carve, predict, project
 from pymc_postbayes.kalman.weighing import FAR
 
 RESIDUAL, VARIANCE, _BY_RESIDUAL, _BY_VARIANCE = range(4)  # the planes of `terms`
 _BARRIER = 5.0
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def objective(
     F: Array,
     H: Array,
@@ -70,12 +69,12 @@ def objective(
     side = padded(max(n, d))
     loss = 0.0
     for s in range(series):
-        jump = jumps[s] if len(jumps) else m0[0, :0]
+        jump = jumps[s] if len(jumps) else np.empty((0, n))
         tape = terms[s], crosses, beliefs
         space = np.zeros((2, SLOTS, side + 1, side))
-        loss += _forward(model, (y[s], scale[s], jump), power, is_screened, *tape, space[0])
+        loss += _forward(model, (y[s], scale[s], jump), power, is_screened, tape, space[0])
         if loss < np.inf:
-            _backward(model, slopes, is_screened, *tape, space[1])
+            _backward(model, slopes, is_screened, tape, space[1])
     return loss, slopes, terms
 
 
@@ -113,17 +112,15 @@ def _forward(
     data: tuple,
     power: float,
     is_screened: bool,
-    terms: Array,
-    crosses: Array,
-    beliefs: Array,
+    tape: tuple,
     space: Array,
 ) -> float:
     compact()
-    F, H, Q, r, state_offset, sensor_offset, m0, P0 = model
-    y, scale, jumps = data
+    F, H, Q, r, state_offset, sensor_offset, m0, P0 = borrow(model)
+    y, scale, jumps = borrow(data)
+    terms, crosses, beliefs = borrow(tape)
     (steps, d), n = y.shape, P0.shape[1]
-    side = padded(max(n, d))
-    squares, rows = matrices(space, 0, 8, side, side), matrices(space, 8 * side**2, 5, 1, side)
+    squares, rows, _ = carve(borrow(space), max(n, d))
     P, Ft, Ht, noise, scratch = squares[0], squares[1], squares[2], squares[3], squares[4]
     cross, V, zero = squares[5], squares[6], squares[7]
     m, moved, drift, bias, expected = rows[0], rows[1], rows[2], rows[3], rows[4]
@@ -173,7 +170,7 @@ def _forward(
         copy(crosses[t], cross, d, n)
         if len(beliefs):
             copy(beliefs[t], P, n, n)
-            copy(beliefs[t, n:], m, 1, n)
+            copy(row(beliefs[t], n), m, 1, n)
     return total
 
 
@@ -182,24 +179,22 @@ def _backward(
     model: tuple,
     slopes: tuple,
     is_screened: bool,
-    terms: Array,
-    crosses: Array,
-    beliefs: Array,
+    tape: tuple,
     space: Array,
 ) -> None:
     """Add to `slopes`. A name that starts with d is the loss's derivative in that quantity."""
     compact()
-    F, H, m0, P0 = model[0], model[1], model[6], model[7]
-    dF, dH, dQ, dr, d_state_offset, d_sensor_offset, dm0, dP0 = slopes
+    F, H, m0, P0 = borrow((model[0], model[1], model[6], model[7]))
+    terms, crosses, beliefs = borrow(tape)
+    dF, dH, dQ, dr, d_state_offset, d_sensor_offset, dm0, dP0 = borrow(slopes)
     steps, d, n = terms.shape[1], terms.shape[2], P0.shape[1]
-    side = padded(max(n, d))
-    squares, rows = matrices(space, 0, 10, side, side), matrices(space, 10 * side**2, 5, 1, side)
+    squares, rows, _ = carve(borrow(space), max(n, d))
     dP, P, transition, design, scratch = squares[0], squares[1], squares[2], squares[3], squares[4]
     zero, cross, cross_t, d_cross, seen = squares[5], squares[6], squares[7], squares[8], squares[9]
     dm, m, moved, along, overlap = rows[0], rows[1], rows[2], rows[3], rows[4]
     if len(beliefs):
         copy(P, beliefs[steps - 1], n, n)
-        copy(m, beliefs[steps - 1, n:], 1, n)
+        copy(m, row(beliefs[steps - 1], n), 1, n)
 
     for t in range(steps - 1, -1, -1):
         if t == steps - 1 or len(F) > 1:
@@ -221,7 +216,7 @@ def _backward(
             gate, gate_slope = _gate(z_squared, is_screened)
             gain, d_gate = gate / variance, along[0, j] * e
             for i in range(n):
-                d_gate -= flat(d_cross, j * side + i) * flat(cross, j * side + i)
+                d_gate -= d_cross[j, i] * cross[j, i]
             d_gate /= variance
             de = terms[_BY_RESIDUAL, t, j] + along[0, j] * gain
             de += d_gate * gate_slope * 2 * e / variance
@@ -234,7 +229,7 @@ def _backward(
             combine(d_cross, j, True, d_variance / 2, design, j, n)
             combine(dm, 0, True, -de, design, j, n)
             combine(along, 0, True, -de, seen, j, j)
-            vector_product(overlap, zero, d_cross[j : j + 1], cross_t, n, j)
+            vector_product(overlap, zero, row(d_cross, j), cross_t, n, j)
             for i in range(j):
                 combine(d_cross, i, True, seen[j, i], d_cross, j, n)
                 combine(d_cross, i, True, overlap[0, i], design, j, n)
@@ -243,10 +238,10 @@ def _backward(
                 combine(m, 0, True, -gain * e, cross, j, n)
                 for i in range(n):
                     combine(P, i, True, gain * cross[j, i], cross, j, n)
-                vector_product(moved, zero, d_cross[j : j + 1], P, n, n)
-                row = dH[_entry(dH, t), j]
+                vector_product(moved, zero, row(d_cross, j), P, n, n)
+                slope = dH[_entry(dH, t), j]
                 for i in range(n):
-                    row[i] += 2 * moved[0, i] + d_variance * cross[j, i] - de * m[0, i]
+                    slope[i] += 2 * moved[0, i] + d_variance * cross[j, i] - de * m[0, i]
         symmetric_product(dP, dP, d_cross, True, design, n, d)
         symmetric_product(dP, dP, design, True, d_cross, n, d)
 
@@ -256,7 +251,7 @@ def _backward(
         predict(dP, dP, transition, zero, scratch, n)
         if len(beliefs):
             copy(P, beliefs[t - 1] if t else P0[0], n, n)
-            copy(m, beliefs[t - 1, n:] if t else m0[0], 1, n)
+            copy(m, row(beliefs[t - 1], n) if t else m0[0], 1, n)
             product(seen, scratch, False, P, n, n, n)
             for i in range(n):
                 combine(seen, i, True, dm[0, i] / 2, m, 0, n)

@@ -11,10 +11,12 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
+from pymc_postbayes.graphs import jit, views
 from pymc_postbayes.kalman.labels import Observations
 from pymc_postbayes.kalman.objective import objective
 
 N_MATRICES = 8
+_SHARED_SOURCES = jit.__file__, views.__file__
 
 
 class Settings(NamedTuple):
@@ -80,6 +82,6 @@ def _in_numba(op: FilterLoss, node: Apply, **_: Any) -> tuple[Any, str]:
 
     # PyTensor's cache holds a copy of the kernel, which must not outlive its source.
     key = hashlib.sha256(repr(op.settings).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, _SHARED_SOURCES)]:
         key.update(source.read_bytes())
     return filter_loss, key.hexdigest()

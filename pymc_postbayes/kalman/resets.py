@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from pymc_postbayes.graphs.jit import inlined, routine
 from pymc_postbayes.kalman import weighing as w
-from pymc_postbayes.kalman.algebra import Array, clear, inlined, routine
+from pymc_postbayes.kalman.algebra import Array, clear
 from pymc_postbayes.kalman.lanes import compact
 from pymc_postbayes.kalman.step import condition, predict, project
 from pymc_postbayes.kalman.weighing import AGE, BALANCE, COUNT, FIRST, SILENCE, TEMPLATE

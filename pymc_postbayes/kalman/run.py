@@ -1,6 +1,6 @@
 """The arrays that one run of a filter fills."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from pymc_postbayes.kalman.system import System
 from pymc_postbayes.kalman.weighing import TAILS
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
+class Run(NamedTuple):
     """The outputs of `run_filter`, with axes for series and step, and its working memory."""
 
     memory: Array
@@ -44,11 +43,7 @@ class Run:
 
     def fill(self, y: Array, system: System, m0: Array, P0: Array, rule: Rule, t: int = 0) -> None:
         """Filter y, whose first step is the series' t-th."""
-        failed = run_filter(
-            y, *system, m0, P0, *rule,
-            self.memory, self.means, self.covs, self.jumps, self.by_sensor, self.by_step,
-            self.space,
-        )  # fmt: skip
+        failed = run_filter(y, (*system,), m0, P0, *rule, (*self,))  # plain tuples dispatch faster
         if failed == FINISHED:
             return
         if np.isinf(y[:, failed]).any():

@@ -9,7 +9,8 @@ import warnings
 
 import numpy as np
 
-from pymc_postbayes.kalman.algebra import Array, inlined
+from pymc_postbayes.graphs.jit import inlined
+from pymc_postbayes.kalman.algebra import Array
 from pymc_postbayes.kalman.weighing import LAST, READINGS, SCATTER, UNBELIEVABLE
 
 _MEDIAN = 0.2  # of min(z², (z − z′)² / 2), for independent standard normals

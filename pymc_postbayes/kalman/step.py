@@ -11,14 +11,14 @@ the j-th of them.
 
 import numpy as np
 
+from pymc_postbayes.graphs.jit import inlined, routine
+from pymc_postbayes.graphs.views import matrices
 from pymc_postbayes.kalman.algebra import (
     Array,
     clear,
     combine,
-    inlined,
     padded,
     product,
-    routine,
     square_root,
     symmetric_product,
 )
@@ -33,6 +33,17 @@ def workspace(n: int, d: int) -> Array:
     """Return room for SLOTS squares, SLOTS rows, and the three tall `roots` of `recondition`."""
     side = padded(max(n, d))
     return np.zeros(side * (SLOTS * (side + 1) + 6 * side))
+
+
+@inlined
+def carve(space: Array, size: int) -> tuple[Array, Array, Array]:
+    """Return a workspace's squares, rows and roots."""
+    side = padded(size)
+    return (
+        matrices(space, 0, SLOTS, side, side),
+        matrices(space, SLOTS * side * side, SLOTS, 1, side),
+        matrices(space, SLOTS * side * (side + 1), 3, 2 * side, side),
+    )
 
 
 @inlined

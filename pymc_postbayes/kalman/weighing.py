@@ -7,7 +7,8 @@ positions named here. They leave each sensor's weight in U and its added noise i
 import numpy as np
 
 from pymc_postbayes import weights
-from pymc_postbayes.kalman.algebra import Array, combine, copy, inlined, routine
+from pymc_postbayes.graphs.jit import inlined, routine
+from pymc_postbayes.kalman.algebra import Array, combine, copy
 from pymc_postbayes.kalman.lanes import compact
 from pymc_postbayes.kalman.step import factor, whiten
 

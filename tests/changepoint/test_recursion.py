@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numba import njit
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -13,6 +14,7 @@ import pymc_postbayes as pb
 from pymc_postbayes.changepoint import outline, predictive
 
 cp = pb.changepoint
+log_ndtr = njit(predictive.log_ndtr)
 
 
 def robust_segment(values, contamination):
@@ -69,7 +71,7 @@ def test_outline_paths_against_enumeration(rng):
 
 @given(st.floats(-1e4, 40))
 def test_log_ndtr(u):
-    assert predictive.log_ndtr(u) == pytest.approx(special.log_ndtr(u), rel=1e-13, abs=1e-13)
+    assert log_ndtr(u) == pytest.approx(special.log_ndtr(u), rel=1e-13, abs=1e-13)
 
 
 def test_a_segment_can_outlast_the_number_kept(rng):

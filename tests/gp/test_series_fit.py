@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 from pymc_postbayes import gp
-from pymc_postbayes.gp.series.kernels import run_pass
+from pymc_postbayes.gp.series.kernels import filter_pass
 from tests.gp.series_data import contaminate, draw, kernel, matern_series
 
 STORED = Path(__file__).parents[1] / "stored" / "series_fit_1.npz"
@@ -105,7 +105,7 @@ def test_containers_and_orders_give_the_same_fit_without_compiling_again(rng):
     assert fit.weights.index.equals(table.index)
     assert fit.hyperparameters["ls"] == 1.5
     assert fit.sample(dates[:3], 2).posterior["f"].get_index("time").equals(dates[:3])
-    assert len(run_pass.signatures) == 1
+    assert len({signature[:2] for signature in filter_pass.signatures}) == 1
 
 
 def test_plot_shows_the_mean():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytensor.tensor as pt
 import pytest
+from numba import njit
 from scipy import special
 
 from pymc_postbayes.graphs import simd
@@ -23,7 +24,7 @@ SIZES = np.concatenate(
     ],
 )
 def test_functions_are_right_to_rounding(ours, exact):
-    x = np.concatenate([SIZES, -SIZES])
+    x, ours = np.concatenate([SIZES, -SIZES]), njit(ours, error_model="numpy")
     with np.errstate(all="ignore"):
         np.testing.assert_allclose([ours(each) for each in x], exact(x), rtol=1e-15, atol=1e-306)
 

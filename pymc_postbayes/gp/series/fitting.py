@@ -87,6 +87,7 @@ def fit_series(
     check_alignment(y=y, t=t, sites=sites if values.ndim == 1 else None)
     clock, times = Clock.read(t, "The times")
     grid = arrange(times, values, None if sites is None else read_sites(sites))
+    process.check_size(*grid.values.shape, orders[0])
     mean = float(np.nanmedian(values) if mean_func is None else _read_mean(mean_func))
     centred = np.clip(grid.values - mean, -_LARGEST, _LARGEST)
     grid = replace(grid, values=centred)

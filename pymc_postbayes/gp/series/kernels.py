@@ -1,8 +1,9 @@
 """The filter and the smoother of a separable Matérn process, on the shared Kalman step.
 
 With S sites the state holds f at each, then f′ at each, and so on. So H picks its first S entries,
-and the transition is a small matrix T acting on blocks. One site gets a copy of the same code for
-each order, with constant sizes, whose state stays in registers.
+and the transition is a small matrix T acting on blocks. Each kernel is compiled for the length of
+its tuple `size`, which is that of T, and again if it has no `space`, which means one site. The
+sizes are then constants, and the state stays in registers.
 
 The smoother carries the gradient r and the curvature N of the later data's log-density in the
 state (Bryson and Frazier's form). It inverts no covariance, and gives leave-one-out predictions.
@@ -10,123 +11,66 @@ state (Bryson and Frazier's form). It inverts no covariance, and gives leave-one
 
 import numpy as np
 
-from pymc_postbayes.gp.series.matern import FORGOTTEN, HALF_SQUARE, NILPOTENT, STATIONARY
+from pymc_postbayes.gp.series import matern
+from pymc_postbayes.graphs.jit import inlined, kernel
+from pymc_postbayes.graphs.views import borrow, on_stack, row
 from pymc_postbayes.kalman.algebra import (
     Array,
     clear,
     combine,
     copy,
-    inlined,
-    kernel,
-    padded,
     product,
-    routine,
     symmetric_product,
     transpose,
 )
-from pymc_postbayes.kalman.lanes import compact, matrices, on_stack
-from pymc_postbayes.kalman.step import condition, factor, solve_gain, whiten
+from pymc_postbayes.kalman.lanes import compact
+from pymc_postbayes.kalman.step import SLOTS, carve, condition, factor, solve_gain, whiten
 from pymc_postbayes.kalman.weighing import far_noise, imq_slope
 
-RATE, NOISE, KAPPA, GUARD, ADAPTIVE = range(5)  # the entries of `settings`
+RATE, NOISE, LEVEL, KAPPA, GUARD, ADAPTIVE = range(6)  # the entries of `settings`
 RESIDUAL, VARIANCE = range(2)  # the planes of `judged` and `scored`
 
-_SQUARES, _ROWS = 12, 7
 _IGNORED = 1e10  # extra noise this many times an observation's variance deletes it
 
 
-@kernel
-def run_pass(
-    gaps: Array,  # since the step before
-    y: Array,  # step × site, less the prior mean
-    K: Array,  # the covariance of f among the sites
-    order: int,
-    settings: Array,
-    judged: Array,
-    scored: Array,
-    crosses: Array,
-    means: Array,
-    covs: Array,
-    space: Array,
-) -> None:
-    """Filter, and then smooth unless `crosses` has no steps.
-
-    Each weight comes from a residual and its variance in `judged`. If ADAPTIVE, they are the
-    filter's own, and are written there. `scored` gets each observation's residual and variance
-    given the earlier ones or, after smoothing, given all others. `means` and `covs` get f's.
-    """
-    data = (gaps, y, K, settings, judged, scored, crosses, means, covs)
-    if len(K) > 1:
-        _many_sites(data, order, len(K), space)
-    else:
-        _one_site(data, order)
-
-
-@routine
-def _one_site(data: tuple, order: int) -> None:
-    if order == 1:
-        _both(data, 1, 1, on_stack(_SQUARES, 3, 3), on_stack(_ROWS, 1, 3), on_stack(1, 3, 3)[0])
-    elif order == 2:
-        _both(data, 2, 1, on_stack(_SQUARES, 3, 3), on_stack(_ROWS, 1, 3), on_stack(1, 3, 3)[0])
-    else:
-        _both(data, 3, 1, on_stack(_SQUARES, 3, 3), on_stack(_ROWS, 1, 3), on_stack(1, 3, 3)[0])
-
-
-@routine
-def _many_sites(data: tuple, order: int, S: int, space: Array) -> None:
-    compact()
-    side = padded(order * S)
-    squares = matrices(space, 0, _SQUARES, side, side)
-    _both(
-        data, order, S, squares, matrices(space, squares.size, _ROWS, 1, side), on_stack(1, 3, 3)[0]
-    )
-
-
 @inlined
-def _both(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Array) -> None:
+def _transition(T: Array, tables: Array, x: float, blocks: int, turn: bool) -> None:
     compact()
-    _filter(data, order, S, squares, rows, T)
-    if len(data[6]):
-        _smooth(data, order, S, squares, rows, T)
-
-
-@inlined
-def _transition(T: Array, x: float, order: int, turn: bool) -> None:
-    compact()
-    x = min(x, FORGOTTEN)
+    x = min(x, matern.FORGOTTEN)
     decay = np.exp(-x)
-    for a in range(order):
-        for b in range(order):
+    for a in range(blocks):
+        for b in range(blocks):
             i, j = (b, a) if turn else (a, b)
-            slope = NILPOTENT[order - 1, i, j] + HALF_SQUARE[order - 1, i, j] * x
-            T[a, b] = decay * ((a == b) + slope * x)
+            slope = tables[matern.LINEAR, i, j] + tables[matern.QUADRATIC, i, j] * x
+            moving = tables[matern.CONSTANT, i, j] + slope * x
+            T[a, b] = tables[matern.STILL, i, j] + decay * moving
 
 
 @inlined
-def _mix_rows(out: Array, T: Array, A: Array, order: int, S: int) -> None:
+def _mix_rows(out: Array, T: Array, A: Array, blocks: int, S: int) -> None:
     """out = (T ⊗ I) A."""
     compact()
-    for a in range(order):
+    for a in range(blocks):
         for i in range(S):
-            for b in range(order):
-                combine(out, a * S + i, b > 0, T[a, b], A, b * S + i, order * S)
+            for b in range(blocks):
+                combine(out, a * S + i, b > 0, T[a, b], A, b * S + i, blocks * S)
 
 
 @inlined
-def _move(x: Array, P: Array, T: Array, scratch: Array, order: int, S: int) -> None:
+def _move(x: Array, P: Array, T: Array, scratch: Array, blocks: int, S: int) -> None:
     """x = (T ⊗ I) x, and P = (T ⊗ I) P (T ⊗ I)ᵀ."""
     compact()
-    n = order * S
+    n = blocks * S
     combine(scratch, 0, False, 1.0, x, 0, n)
-    for a in range(order):
+    for a in range(blocks):
         for i in range(S):
             entry = 0.0
-            for b in range(order):
+            for b in range(blocks):
                 entry += T[a, b] * scratch[0, b * S + i]
             x[0, a * S + i] = entry
-    _mix_rows(scratch, T, P, order, S)
+    _mix_rows(scratch, T, P, blocks, S)
     transpose(P, scratch, n, n)
-    _mix_rows(scratch, T, P, order, S)
+    _mix_rows(scratch, T, P, blocks, S)
     for i in range(n):
         combine(P, i, False, 1.0, scratch, i, n)
 
@@ -146,25 +90,39 @@ def _pseudo_datum(
     return 0.0, np.inf  # also where the residual is NaN
 
 
-@inlined
-def _filter(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Array) -> None:
-    compact()
-    gaps, y, K, settings, judged, scored, crosses, means, _ = data
+@kernel
+def filter_pass(data: tuple, results: tuple, size: tuple, space: Array | None) -> None:
+    """Filter y, which is step × site, where K is the covariance of f among the sites.
+
+    Each weight comes from a residual and its variance in `judged`. If ADAPTIVE, they are the
+    filter's own, and are written there. `scored` gets each observation's residual and variance
+    given the earlier ones. If `crosses` has steps, it and `means` are filled instead, to smooth.
+    """
+    blocks, S = len(size), 1 if space is None else len(data[2])
+    n, T = blocks * S, on_stack(1, blocks, blocks)[0]
+    if space is None:
+        squares, rows = on_stack(SLOTS, 3, 3), on_stack(SLOTS, 1, 3)
+    else:
+        compact()
+        squares, rows = carve(borrow(space), n)[:2]
+    gaps, y, K, tables, settings = borrow(data)
+    judged, scored, crosses, means, _ = borrow(results)
     P, stationary, predictive, Linv = squares[0], squares[1], squares[2], squares[3]
     reduced, gain, scratch = squares[4], squares[5], squares[6]
     m, e, extra, precision, v, shift = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
-    n = order * S
     clear(m, 0, n)
     for i in range(n):
         for j in range(n):
-            P[i, j] = stationary[i, j] = STATIONARY[order - 1, i // S, j // S] * K[i % S, j % S]
+            a, b, between = i // S, j // S, K[i % S, j % S]
+            stationary[i, j] = tables[matern.STATIONARY, a, b] * between
+            P[i, j] = stationary[i, j] + settings[LEVEL] * tables[matern.LEVEL, a, b] * between
 
     for t in range(len(y)):
         if t == 0 or gaps[t] != gaps[t - 1]:
-            _transition(T, gaps[t] * settings[RATE], order, False)
+            _transition(T, tables, gaps[t] * settings[RATE], blocks, False)
         for i in range(n):
             combine(P, i, True, -1.0, stationary, i, n)
-        _move(m, P, T, scratch, order, S)
+        _move(m, P, T, scratch, blocks, S)
         for i in range(n):
             combine(P, i, True, 1.0, stationary, i, n)
         for j in range(S):
@@ -182,7 +140,7 @@ def _filter(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Arr
             extra[0, j], shift[0, j] = added, moved
         if len(crosses):
             copy(crosses[t], P, S, n)
-            copy(means[t : t + 1], m, 1, S)
+            copy(row(means, t), m, 1, S)
 
         factor(Linv, precision, reduced, predictive, extra, S)
         whiten(v, Linv, precision, e, S)
@@ -194,16 +152,26 @@ def _filter(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Arr
                 scored[VARIANCE, t, j] = reduced[j, j]
 
 
-@inlined
-def _smooth(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Array) -> None:
-    compact()
-    gaps, y, _, settings, judged, scored, crosses, means, covs = data
+@kernel
+def smoother_pass(data: tuple, results: tuple, size: tuple, space: Array | None) -> None:
+    """Follow `filter_pass`, and put the moments of f in `means` and `covs`.
+
+    `scored` gets each observation's residual and variance given all the others.
+    """
+    blocks, S = len(size), 1 if space is None else len(data[2])
+    n, T = blocks * S, on_stack(1, blocks, blocks)[0]
+    if space is None:
+        squares, rows = on_stack(SLOTS, 3, 3), on_stack(SLOTS, 1, 3)
+    else:
+        compact()
+        squares, rows = carve(borrow(space), n)[:2]
+    gaps, y, _, tables, settings = borrow(data)
+    judged, scored, crosses, means, covs = borrow(results)
     N, cross, predictive, Linv = squares[0], squares[1], squares[2], squares[3]
     reduced, gain, scratch, Kt = squares[4], squares[5], squares[6], squares[7]
     inverse, LN, L, corner = squares[8], squares[9], squares[10], squares[11]
     r, e, extra, precision, v, shift = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
     pull = rows[6]
-    n = order * S
     clear(r, 0, n)
     for i in range(n):
         clear(N, i, n)
@@ -259,13 +227,14 @@ def _smooth(data: tuple, order: int, S: int, squares: Array, rows: Array, T: Arr
                 scored[VARIANCE, t, j] = max(corner[j, j], 0.0) + settings[NOISE]
 
         if t == len(y) - 1 or gaps[t] != gaps[t + 1]:
-            _transition(T, gaps[t] * settings[RATE], order, True)
-        _move(r, N, T, scratch, order, S)
+            _transition(T, tables, gaps[t] * settings[RATE], blocks, True)
+        _move(r, N, T, scratch, blocks, S)
 
 
 @kernel
 def pseudo_data(y: Array, noise: Array, judged: Array, K: Array, settings: Array) -> None:
     """Move y to what an ordinary GP would be given, NaN if rejected, and fill in its noise."""
+    y, noise, judged, K, settings = borrow((y, noise, judged, K, settings))
     for t in range(len(y)):
         for j in range(len(K)):
             moved, added = _pseudo_datum(

@@ -1,22 +1,21 @@
 """Matérn kernels, as functions of distance and as state-space models.
 
 For ν = order − ½, the state is f and its next order − 1 derivatives, in time units of ls / √(2ν).
-Over a gap x in those units it moves by exp(−x) (I + N x + N² x² / 2).
+Over a gap x in those units it moves by exp(−x) (I + N x + N² x² / 2). A constant added to the
+kernel is a level that never moves: it is one more state, and the first then holds their sum.
 """
+
+from functools import cache
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from pymc_postbayes.kalman.algebra import Array
 
-# Each table is indexed by order − 1, and padded with zeros.
-NILPOTENT = np.zeros((3, 3, 3))
-NILPOTENT[1, :2, :2] = [[1, 1], [-1, -1]]
-NILPOTENT[2] = [[1, 1, 0], [0, 1, 1], [-1, -3, -2]]
-HALF_SQUARE = NILPOTENT @ NILPOTENT / 2
-STATIONARY = np.array(
-    [np.diag([1.0, 0, 0]), np.diag([1.0, 1, 0]), [[1, 0, -1 / 3], [0, 1 / 3, 0], [-1 / 3, 0, 1]]]
-)
+# By order.
+_NILPOTENT = {1: [[0]], 2: [[1, 1], [-1, -1]], 3: [[1, 1, 0], [0, 1, 1], [-1, -3, -2]]}
+_STATIONARY = {1: [[1]], 2: [[1, 0], [0, 1]], 3: [[1, 0, -1 / 3], [0, 1 / 3, 0], [-1 / 3, 0, 1]]}
+STILL, CONSTANT, LINEAR, QUADRATIC, STATIONARY, LEVEL = range(6)  # the planes of `tables`
 FORGOTTEN = 100.0  # a gap across which nothing is remembered
 
 
@@ -37,9 +36,25 @@ def correlation(A: Array, B: Array, order: int, ls: Array) -> Array:
     return np.exp(-x) * (1 + (order > 1) * x + (order > 2) * x**2 / 3)
 
 
-def dynamics(x: Array, order: int, K: Array) -> tuple[Array, Array, Array]:
+@cache
+def tables(order: int, has_level: bool) -> Array:
+    """Return the four terms of the transition, and the covariances of f and of a unit level.
+
+    The transition is STILL + exp(−x) (CONSTANT + LINEAR x + QUADRATIC x²).
+    """
+    N, size = np.array(_NILPOTENT[order]), order + has_level
+    level = np.zeros(size)
+    level[[0, -1]] = has_level
+    still = np.outer(level, np.eye(size)[-1])
+    put = np.eye(size, order)
+    take = put.T @ (np.eye(size) - still)
+    moving = [put @ term @ take for term in (np.eye(order), N, N @ N / 2)]
+    return np.array([still, *moving, put @ _STATIONARY[order] @ put.T, np.outer(level, level)])
+
+
+def dynamics(x: Array, order: int, level: float, K: Array) -> tuple[Array, Array, Array]:
     """Return F and Q for each gap, and the stationary covariance, for sites with covariance K."""
-    corner = np.s_[order - 1, :order, :order]
-    x, P = np.minimum(x, FORGOTTEN)[:, None, None], STATIONARY[corner]
-    T = np.exp(-x) * (np.eye(order) + NILPOTENT[corner] * x + HALF_SQUARE[corner] * x**2)
-    return np.kron(T, np.eye(len(K))), np.kron(P - T @ P @ T.mT, K), np.kron(P, K)
+    still, constant, linear, quadratic, P, unit = tables(order, level > 0)
+    x = np.minimum(x, FORGOTTEN)[:, None, None]
+    T = still + np.exp(-x) * (constant + linear * x + quadratic * x**2)
+    return np.kron(T, np.eye(len(K))), np.kron(P - T @ P @ T.mT, K), np.kron(P + level * unit, K)

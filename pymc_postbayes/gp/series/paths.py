@@ -24,7 +24,7 @@ def draw_paths(
     rng: np.random.Generator,
 ) -> Array:
     """Return draws of f as draw × step × site. Steps that are not asked for are integrated out."""
-    S, n = len(process.K), process.order * len(process.K)
+    S, n = len(process.K), process.blocks * len(process.K)
     drawn, positions = np.unique(steps, return_inverse=True)
     check_memory(
         5 * len(y) * n**2 + size * (len(drawn) * n + 3 * len(steps) * S),
@@ -34,7 +34,7 @@ def draw_paths(
     z, noise = y.copy(), np.empty(y.shape)
     pseudo_data(z, noise, judged, process.K, process.settings(weighting, False))
     x = gaps * matern.rate(process.order, process.ls)
-    F, Q, P0 = matern.dynamics(x, process.order, process.K)
+    F, Q, P0 = matern.dynamics(x, process.order, process.level, process.K)
     R, still = noise[:, :, None] * np.eye(S), np.zeros((1, 1, n))
     system = System(F, np.eye(S, n)[None], Q, R, still, np.zeros((1, 1, S)))
     run = Run.empty(1, len(y), n, S)
