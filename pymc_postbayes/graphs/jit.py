@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 _SHARED: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "nsz"}}
 _SHARED |= {"no_cfunc_wrapper": True}
 _INNER: dict[str, Any] = _SHARED | {"no_cpython_wrapper": True}
-INLINED: dict[str, Any] = _INNER | {"forceinline": True}
+INLINED: Any = _INNER | {"forceinline": True}
 
 kernel = njit(cache=True, nogil=True, **_SHARED)  # called from Python
 # These two are plain Python outside a kernel.

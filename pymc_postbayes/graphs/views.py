@@ -85,11 +85,14 @@ def _length(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.extract_value(arguments[0], [1, 0])
 
 
+def _is_tuple(kind: Any) -> bool:
+    return isinstance(kind, types.BaseTuple)
+
+
 def _borrowed(kind: Any) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        return types.BaseTuple.from_types(
-            [_borrowed(each) for each in kind], getattr(kind, "instance_class", None)
-        )
+    if _is_tuple(kind):
+        named = getattr(kind, "instance_class", None)
+        return types.BaseTuple.from_types([_borrowed(each) for each in kind], named)
     if kind.layout != "C":
         raise TypeError(f"Only a C-contiguous array can be borrowed, not {kind}.")
     return View(kind.dtype, kind.ndim, "C")
@@ -100,7 +103,7 @@ def borrow(_: Any, arrays: Any) -> Any:
     """borrow(x) is a view of the array x, or a tuple of views like the tuple x."""
 
     def emit(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-        if isinstance(kind, types.BaseTuple):
+        if _is_tuple(kind):
             pairs = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
             views = [emit(context, builder, *pair) for pair in pairs]
             return context.make_tuple(builder, _borrowed(kind), views)

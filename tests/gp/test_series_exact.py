@@ -108,7 +108,7 @@ def test_left_out_predictions_match_refitting(rng, S):
     gaps, y = rng.random(8), rng.normal(size=(8, S))
     y[3, 0] = 1e9
     sites = rng.random((S, 1))
-    prior = Hyperparameters(1.3, 0.8, 0.3, np.ones(1)).process(sites, (2, 2))
+    prior = Hyperparameters(1.3, 0.8, 0.3, 0.5 * (S > 1), np.ones(1)).process(sites, (2, 2))
     found = prior.smooth(gaps, y, process.DEFAULT)
     for t, j in np.ndindex(y.shape):
         judged = found.judged.copy()

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from sklearn.gaussian_process.kernels import Matern
 
 from pymc_postbayes import gp
 from pymc_postbayes.gp.series.kernels import filter_pass
@@ -169,3 +170,32 @@ def test_a_burst_that_begins_or_ends_with_a_leap_is_no_peak(rng, burst):
     t, y = np.arange(400.0), rng.normal(size=400)
     y[200:212] += burst
     assert np.abs(gp.fit_series(t, y).predict(t)[0]).max() < 1.5
+
+
+def test_a_wave_on_a_fixed_pattern_keeps_the_variance_of_the_wave(rng):
+    t, sites = np.linspace(0, 10, 80), rng.random((30, 2))
+    f = np.sin(1.5 * t)[:, None] + 5 * np.sin(3 * sites[:, 0]) + 5 * np.cos(4 * sites[:, 1])
+    y = contaminate(rng, rng.normal(f[:, :16], 0.2).ravel())[0].reshape(80, 16)
+    fit = gp.fit_series(t, y, sites[:16])
+    assert 0.5 < fit.hyperparameters["eta"] < 2
+    assert np.sqrt(fit.predict([20.0])[1]).max() < 2.5
+    mean, variance = fit.predict(t, sites=sites[16:])
+    assert 0.4 < np.sqrt(np.mean((mean - f[:, 16:]) ** 2 / variance)) < 1.5
+
+
+@pytest.mark.parametrize("nu", [0.5, 2.5])
+def test_a_fixed_pattern_against_the_dense_posterior(nu, rng, tmp_path):
+    t, sites, y = np.sort(rng.uniform(0, 5, 9)), rng.random((4, 1)), rng.normal(size=(9, 3))
+    given = {"ls": 1.3, "eta": 0.8, "sigma": 0.3, "ls_sites": 0.6, "eta_sites": 2.0}
+    gp.fit_series(t, y, sites[:3], nu, weight=None, mean_func=0, **given).save(tmp_path / "f.npz")
+    fit = gp.load(tmp_path / "f.npz")
+    K = np.kron(0.64 * Matern(1.3, nu=nu)(t[:, None]) + 4, Matern(0.6, nu=nu)(sites))
+    seen = np.arange(36) % 4 < 3
+    gain = np.linalg.solve(K[seen][:, seen] + 0.09 * np.eye(27), K[seen]).T
+    cov = K - gain @ K[seen]
+    mean, variance = fit.predict(t, sites=sites)
+    assert_allclose(mean.ravel(), gain @ y.ravel(), atol=1e-8)
+    assert_allclose(variance.ravel(), cov.diagonal(), atol=1e-8)
+    draws = fit.sample(t, 5000, sites=sites, random_seed=1).posterior["f"].values.reshape(-1, 36)
+    sd = np.sqrt(cov.diagonal())
+    assert_allclose((np.cov(draws.T) - cov) / np.outer(sd, sd), 0, atol=0.04)

@@ -11,11 +11,11 @@ from pymc_postbayes import weights
 from pymc_postbayes.core.inputs import as_floats, positive
 from pymc_postbayes.core.series import Clock
 from pymc_postbayes.gp.series import process
-from pymc_postbayes.gp.series.grid import arrange, check_alignment, read_sites
+from pymc_postbayes.gp.series.grid import Grid, arrange, check_alignment, read_sites
 from pymc_postbayes.gp.series.matern import read_order
 from pymc_postbayes.gp.series.peaks import smooth_peaks
 from pymc_postbayes.gp.series.result import SeriesFit
-from pymc_postbayes.gp.series.search import Hyperparameters, accommodate, search
+from pymc_postbayes.gp.series.search import Hyperparameters, accommodate, has_pattern, search
 from pymc_postbayes.kalman.algebra import Array
 
 _LARGEST = 1e150  # values are cut here, so that their squares are finite
@@ -32,14 +32,15 @@ def fit_series(
     eta: float | None = None,
     sigma: float | None = None,
     ls_sites: Any = None,
+    eta_sites: float | None = None,
     nu_sites: float | None = None,
     mean_func: float | None = None,
 ) -> SeriesFit:
     """Fit a robust Gaussian process to a series, in a time linear in its length.
 
-    The kernel is eta² Matérn(t − t′), times Matérn(s − s′) if there are sites. With r an
-    observation's distance from its centre, the posterior is that of an ordinary GP given
-    y + 2σ² r / (c² + r²) with noise variance σ² (1 + r² / c²).
+    The kernel is eta² Matérn(t − t′), or with sites (eta² Matérn(t − t′) + eta_sites²) times
+    Matérn(s − s′). With r an observation's distance from its centre, the posterior is that of an
+    ordinary GP given y + 2σ² r / (c² + r²) with noise variance σ² (1 + r² / c²).
 
     Parameters
     ----------
@@ -59,6 +60,9 @@ def fit_series(
     ls, eta, sigma, ls_sites : float, optional
         The lengthscale, the standard deviations of f and of the noise, and the lengthscale of each
         coordinate. Those not given are fitted. With dates, `ls` is in days, or a timedelta.
+    eta_sites : float, optional
+        The standard deviation of a pattern over the sites that does not change. It is fitted if
+        `eta` is and the sites' usual values differ, and is otherwise 0.
     nu_sites : {0.5, 1.5, 2.5}, optional
         The smoothness in space, by default `nu`.
     mean_func : float, optional
@@ -87,7 +91,7 @@ def fit_series(
     check_alignment(y=y, t=t, sites=sites if values.ndim == 1 else None)
     clock, times = Clock.read(t, "The times")
     grid = arrange(times, values, None if sites is None else read_sites(sites))
-    process.check_size(*grid.values.shape, orders[0])
+    process.check_size(len(grid.times), grid.values.shape[1], orders[0])
     mean = float(np.nanmedian(values) if mean_func is None else _read_mean(mean_func))
     centred = np.clip(grid.values - mean, -_LARGEST, _LARGEST)
     grid = replace(grid, values=centred)
@@ -96,6 +100,7 @@ def fit_series(
         ls = pd.Timedelta(ls) / pd.Timedelta(days=1)
     given = {"ls": ls, "eta": eta, "sigma": sigma}
     scalars = [np.nan if x is None else positive(x, name) for name, x in given.items()]
+    scalars.append(_read_eta_sites(eta_sites, eta, grid))
     fixed = Hyperparameters.of(np.r_[scalars, _read_ls_sites(ls_sites, grid.sites)])
     found = search(grid, orders, fixed, is_robust=weighting != process.PLAIN)
 
@@ -133,6 +138,14 @@ def _read_mean(mean: Any) -> float:
             f"mean_func must be one finite number, not {mean!r}. Subtract a trend from y."
         )
     return float(value)
+
+
+def _read_eta_sites(given: Any, eta: Any, grid: Grid) -> float:
+    if given is None:
+        return np.nan if eta is None and has_pattern(grid) else 0.0
+    if grid.values.shape[1] == 1:
+        raise ValueError("eta_sites describes how sites differ, so it needs two or more of them.")
+    return 0.0 if given == 0 else positive(given, "eta_sites, unless it is 0,")
 
 
 def _read_ls_sites(ls: Any, sites: Array | None) -> Array:

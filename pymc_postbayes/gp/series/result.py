@@ -21,6 +21,7 @@ from pymc_postbayes.gp.series.search import Hyperparameters
 from pymc_postbayes.kalman.algebra import Array
 
 _CURVE_POINTS = 2000
+_ETA_SITES = 3  # its place among the hyperparameters, which a stored file keeps apart
 
 
 class SeriesFit(Fit):
@@ -35,7 +36,8 @@ class SeriesFit(Fit):
     ----------
     hyperparameters : dict
         The lengthscale ``"ls"``, in days if the times are dates; the standard deviations ``"eta"``
-        of f and ``"sigma"`` of the noise; the prior ``"mean"``; and ``"ls_sites"``, if any.
+        of f and ``"sigma"`` of the noise; the prior ``"mean"``; and with sites
+        ``"ls_sites"`` and ``"eta_sites"``.
     sites : ndarray or None
         The fitted sites, in the order of the predictions.
     """
@@ -68,6 +70,7 @@ class SeriesFit(Fit):
         self.hyperparameters["mean"] = mean
         if grid.sites is not None:
             self.hyperparameters["ls_sites"] = found.ls_sites.copy()
+            self.hyperparameters["eta_sites"] = float(found.eta_sites)
 
     def __repr__(self) -> str:
         shown = (
@@ -100,7 +103,7 @@ class SeriesFit(Fit):
         else:
             A, cross = kriging[1:]
             check_memory(2 * len(steps) * A.size, "Predicting there", "Ask for fewer at a time.")
-            unexplained = self._found.eta**2 * (1 - np.sum(A * cross, axis=0))
+            unexplained = self._found.variance * (1 - np.sum(A * cross, axis=0))
             means, variances = means @ A, np.sum(A * (covs @ A), axis=1) + unexplained
         shape = (-1,) if self.sites is None else means.shape
         return means.reshape(shape) + self._mean, np.maximum(variances, 0).reshape(shape)
@@ -198,9 +201,11 @@ class SeriesFit(Fit):
             "mean": self._mean,
             "shape": self._grid.shape,
             "guard": self._weighting.guard,
+            "eta_sites": float(self._found.eta_sites),
         }
         arrays = {name: getattr(self._grid, name) for name in ("times", "values", "sites", "cells")}
-        arrays |= {"hyperparameters": self._found.vector, "kappa": np.array(self._weighting.kappa)}
+        arrays["hyperparameters"] = np.delete(self._found.vector, _ETA_SITES)
+        arrays["kappa"] = np.array(self._weighting.kappa)
         arrays |= {
             "residual": self._smoothed.judged[RESIDUAL],
             "variance": self._smoothed.judged[VARIANCE],
@@ -216,7 +221,8 @@ class SeriesFit(Fit):
             arrays.get("cells"),
             tuple(metadata["shape"]),
         )
-        found, orders = Hyperparameters.of(arrays["hyperparameters"]), tuple(metadata["orders"])
+        vector = np.insert(arrays["hyperparameters"], _ETA_SITES, metadata.get("eta_sites", 0.0))
+        found, orders = Hyperparameters.of(vector), tuple(metadata["orders"])
         weighting = Weighting(float(arrays["kappa"]), metadata["guard"])
         judged = np.array([arrays["residual"], arrays["variance"]])
         process = found.process(grid.sites, orders)

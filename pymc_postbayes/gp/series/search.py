@@ -1,7 +1,8 @@
 """Fitting a series' hyperparameters to its one-step predictions."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
@@ -16,6 +17,9 @@ _POWER, _CAUTIOUS_POWER = 0.1, 0.4
 _OUTLIER = 3.5  # in leave-one-out standard deviations
 _FIRST_STEPS, _MOST_STEPS = 10_000, 200_000  # beyond these, more data hardly move the estimates
 _QUIETEST = 1e-10  # the least ratio of noise to signal variance that the filter resolves
+_PATTERN = 0.7  # the sd among the sites' medians, over that of what else sets the sites apart
+_FEWEST_FOR_PATTERN = 3
+_STEP = 1e-5  # of a finite difference
 _PRIOR_SD = 4.0  # of each log hyperparameter: it only settles what the data leave open
 
 
@@ -26,15 +30,21 @@ class Hyperparameters:
     ls: float
     eta: float
     sigma: float
+    eta_sites: float
     ls_sites: Array
 
     @classmethod
     def of(cls, vector: Array) -> "Hyperparameters":
-        return cls(vector[0], vector[1], vector[2], vector[3:])
+        return cls(vector[0], vector[1], vector[2], vector[3], vector[4:])
 
     @property
     def vector(self) -> Array:
-        return np.r_[self.ls, self.eta, self.sigma, self.ls_sites]
+        return np.array([self.ls, self.eta, self.sigma, self.eta_sites, *self.ls_sites])
+
+    @property
+    def variance(self) -> float:
+        """The prior variance of f."""
+        return self.eta**2 + self.eta_sites**2
 
     def process(self, sites: Array | None, orders: tuple[int, int]) -> Process:
         K = (
@@ -42,8 +52,20 @@ class Hyperparameters:
             if sites is None
             else matern.correlation(sites, sites, orders[1], self.ls_sites)
         )
-        noise = max(self.sigma**2, 1e-4 * _QUIETEST * self.eta**2)
-        return Process(orders[0], self.ls, self.eta**2 * K, noise)
+        noise = max(self.sigma**2, 1e-4 * _QUIETEST * self.variance)
+        return Process(orders[0], self.ls, self.eta**2 * K, noise, (self.eta_sites / self.eta) ** 2)
+
+
+def has_pattern(grid: Grid) -> bool:
+    """Whether the sites' usual values differ by enough to be worth a state of their own."""
+    y = _subset(grid.times, grid.values, _FIRST_STEPS)[1]
+    y = y[:, np.count_nonzero(~np.isnan(y), axis=0) >= _FEWEST_FOR_PATTERN]
+    if y.shape[1] < 2:
+        return False
+    y = y[~np.isnan(y).all(axis=1)]
+    y = y - np.nanmedian(y - np.nanmedian(y, axis=0), axis=1, keepdims=True)
+    pattern = np.nanmedian(y, axis=0)
+    return np.std(pattern) > _PATTERN * _typical(np.abs(y - pattern))
 
 
 def search(
@@ -66,11 +88,14 @@ def search(
         times, values = _subset(grid.times, y, _MOST_STEPS)
         return space.read(space.descend(space.cost(times, values, 0.0, PLAIN), theta, values))
 
+    fitted = None
     for most in (_FIRST_STEPS, _MOST_STEPS):
         times, values = _subset(grid.times, y, most)
         process = space.read(theta).process(grid.sites, orders)
-        left_out = process.recentre(gaps_of(times), values).left_out
-        values = np.where(_is_outlier(left_out), np.nan, values)
+        is_outlier = _is_outlier(process.recentre(gaps_of(times), values).left_out)
+        if fitted is not None and np.array_equal(is_outlier, fitted):
+            break
+        values, fitted = np.where(is_outlier, np.nan, values), is_outlier
         theta = space.descend(space.cost(times, values, _POWER, GUARDED), theta, values)
     return space.read(theta)
 
@@ -108,15 +133,16 @@ class _Space:
         roughness = _typical(changes) / np.sqrt(2) / spread if changes.any() else 1.0
         self._rounding = _rounding_sd(changes)
         widths = np.empty(0) if grid.sites is None else np.ptp(grid.sites, axis=0)
-        self._units = np.r_[np.sqrt(gap * span), spread, 1.0, np.where(widths > 0, widths / 2, 1)]
+        ranges = np.where(widths > 0, widths / 2, 1)
+        self._units = np.array([np.sqrt(gap * span), spread, 1.0, spread, *ranges])
 
         reach, others = np.log(span / gap) / 2, np.zeros(len(widths))
-        lower = np.r_[-reach - 1, -10, np.log(_QUIETEST) / 2, others - 7]
-        upper = np.r_[reach + 7, 15, 10, others + 7]
-        self._bounds = np.c_[lower, upper][self._free]
-        self._centre = np.r_[0, 0, -1, others][self._free]
+        lower = np.array([-reach - 1, -10, np.log(_QUIETEST) / 2, -10, *(others - 7)])
+        upper = np.array([reach + 7, 15, 10, 15, *(others + 7)])
+        self._bounds = np.column_stack([lower, upper])[self._free]
+        self._centre = np.array([0, 0, -1, 0, *others])[self._free]
         starts = [
-            np.r_[ls, eta, np.log(roughness) - eta + noise, others]
+            [ls, eta, np.log(roughness) - eta + noise, 0, *others]
             for ls in np.linspace(-reach + 1, reach, 6)
             for eta, noise in ((0, 0), (0, -2), (-1.5, 0))
         ]
@@ -125,10 +151,9 @@ class _Space:
     def read(self, theta: Array) -> Hyperparameters:
         values = self._given.copy()
         values[self._free] = np.exp(theta) * self._units[self._free]
-        found = Hyperparameters.of(values)
-        if not self._free[2]:
-            return found
-        return replace(found, sigma=np.hypot(found.sigma * found.eta, self._rounding))
+        if self._free[2]:
+            values[2] = math.hypot(values[2] * values[1], self._rounding)
+        return Hyperparameters.of(values)
 
     def cost(
         self, times: Array, y: Array, power: float, weighting: Weighting
@@ -138,29 +163,42 @@ class _Space:
         Unlike the density-power score, it is not biased by the share of remote outliers.
         """
         gaps, present = gaps_of(times), np.flatnonzero(~np.isnan(y))
+        size, rate, log_unit = len(present), power / (1 + power), np.log(self._units[1])
 
         def per_observation(theta: Array) -> float:
             process = self.read(theta).process(self._sites, self._orders)
             scored = process.predictions(gaps, y, weighting)[1].reshape(2, -1)
-            residual, variance = scored.take(present, axis=1)
-            variance = np.maximum(variance, process.noise)
+            losses, variance = scored.take(present, axis=1)  # worked on in place
+            np.maximum(variance, process.noise, out=variance)
             with np.errstate(over="ignore"):
-                losses = (
-                    np.log(variance / self._units[1] ** 2) + (1 + power) * residual**2 / variance
-                )
-            losses = np.minimum(losses, 1e300 / len(present)) / 2
+                losses *= losses
+                losses *= (1 + power) / variance
+            np.minimum(losses, 1e300 / size, out=losses)
+            losses += np.log(variance, out=variance)  # which is twice the log score
             if power:
-                rate, least = power / (1 + power), losses.min()
-                loss = least - np.log(np.mean(np.exp(rate * (least - losses)))) / rate
+                least = losses.min()
+                losses -= least
+                losses *= -rate / 2
+                loss = least / 2 - math.log(np.exp(losses, out=losses).sum() / size) / rate
             else:
-                loss = losses.mean()
-            return loss + np.sum((theta - self._centre) ** 2) / (2 * _PRIOR_SD**2 * len(present))
+                loss = losses.sum() / (2 * size)
+            offset = theta - self._centre
+            return loss - log_unit + offset @ offset / (2 * _PRIOR_SD**2 * size)
 
         return per_observation
 
     def descend(self, cost: Callable[[Array], float], start: Array, y: Array) -> Array:
-        options = {"eps": 1e-5, "ftol": 1e-3 / np.count_nonzero(~np.isnan(y)), "gtol": 1e-8}
-        return minimize(cost, start, method="L-BFGS-B", bounds=self._bounds, options=options).x
+        steps = _STEP * np.eye(len(start))
+
+        # SciPy's own differences take longer to set up than a short series does to filter.
+        def with_slope(theta: Array) -> tuple[float, Array]:
+            value = cost(theta)
+            return value, (np.array([cost(moved) for moved in theta + steps]) - value) / _STEP
+
+        options = {"ftol": 1e-3 / np.count_nonzero(~np.isnan(y)), "gtol": 1e-8}
+        return minimize(
+            with_slope, start, jac=True, method="L-BFGS-B", bounds=self._bounds, options=options
+        ).x
 
 
 def _typical(sizes: Array) -> float:
