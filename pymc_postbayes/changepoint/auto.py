@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.special import softmax
 
-from pymc_postbayes.changepoint import bank, history
+from pymc_postbayes.changepoint import bank, history, layout
 from pymc_postbayes.changepoint.bank import Bank
 from pymc_postbayes.changepoint.model import SegmentModel, middle
 
@@ -17,11 +17,12 @@ _RHO_GRID = np.linspace(-0.98, 0.98, 99)
 
 @dataclass(frozen=True)
 class Auto(SegmentModel):
-    """Segments that may be flat, sloping, autocorrelated, wandering or counts. It has no settings.
+    """Segments that may be flat, sloping, autocorrelated, wandering, counts or skewed amounts.
 
     Each segment's predictive density is the average, weighted by evidence, of sixteen Gaussian
-    state-space models and three laws of counts. Each allows for spikes and short bursts. Their
-    priors come from the sizes of the last 21 differences, so units and offset do not matter.
+    state-space models, three laws of counts, and one of skewed amounts among zeros. Each allows for
+    spikes and short bursts. Their priors come from the sizes of the last 21 differences, so the
+    model has no settings and needs no particular units.
 
     Examples
     --------
@@ -42,7 +43,7 @@ class Auto(SegmentModel):
     slot_axis: ClassVar[int] = 1
 
     def state(self, columns: int, keep: int) -> Bank:
-        shapes = (columns, history.SIZE), (columns, columns), (columns, keep, bank.BLOCK)
+        shapes = (columns, history.SIZE), (columns, columns), (columns, keep, layout.BLOCK)
         return Bank(*map(np.zeros, shapes))
 
     def scale(self, column: int, values: np.ndarray) -> tuple[float, float]:

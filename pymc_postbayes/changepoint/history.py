@@ -60,18 +60,23 @@ def refine(history: np.ndarray, jump: float) -> None:
 
 
 @inlined
+def resolution(history: np.ndarray) -> float:
+    is_known = history[_RESOLUTION] < np.inf
+    return max(history[_RESOLUTION] if is_known else 0.0, _rounding(history))
+
+
+@inlined
 def scales(history: np.ndarray) -> tuple[float, float, float, float]:
     """Return the typical first and second differences, the least variance and the greatest density.
 
     Without those bounds, a run of ties in rounded or sparse data would be unlimited evidence.
     """
-    known = history[_RESOLUTION] < np.inf
-    resolution = max(history[_RESOLUTION] if known else 0.0, _rounding(history))
+    finest = resolution(history)
     sparse = math.sqrt(history[_TIES] * (1 - history[_TIES]) / 2) * history[_USUAL]
-    least, median = max(0.7 * resolution, 2 * sparse), WINDOW + WINDOW // 2
+    least, median = max(0.7 * finest, 2 * sparse), WINDOW + WINDOW // 2
     step = max(_SD_PER_MEDIAN * history[_FIRST + median], least)
     bend = max(_SD_PER_MEDIAN * history[_SECOND + median], least, 1e-5 * step)
-    return step, bend, max(0.1 * resolution, sparse) ** 2, 1 / max(resolution, 2.5 * sparse)
+    return step, bend, max(0.1 * finest, sparse) ** 2, 1 / max(finest, 2.5 * sparse)
 
 
 @inlined

@@ -1,7 +1,6 @@
 """Finding changes as the points arrive."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +22,13 @@ from pymc_postbayes.changepoint.tracker import (
     checked_rows,
 )
 from pymc_postbayes.core import stored
-from pymc_postbayes.core.inputs import as_floats, count, positive
+from pymc_postbayes.core.inputs import count, positive
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.series import as_series
+from pymc_postbayes.core.streams import in_order, read_point
 from pymc_postbayes.weights import IMQ
 
-_KIND, _FORMAT = "changepoint detector", 1
+_KIND, _FORMAT = "changepoint detector", 2
 _STORABLE = Auto, Robust, Standard, ScoreMatching, Gaussian, GaussianMean, Exponential, Gamma, IMQ
 _LONGEST = 100_000  # a hazard function is tabulated this far, and is constant beyond
 _CHUNK = 8192
@@ -129,14 +129,12 @@ class Detector:
             row = np.array(y, ndmin=2)
             self._settings.model.check(row)
         else:
-            y = pd.Series(y) if isinstance(y, Mapping) else y
-            values = as_floats(y, "y")
+            values, names = read_point(y)
             if values.ndim > 1 or (self._tracker is None and values.size > MOST_COLUMNS):
                 raise ValueError(
                     f"update takes one point, but y has shape {values.shape}. Pass a series to "
                     "extend. If these are the columns of one point, create Detector(columns=...)."
                 )
-            names = y.index if isinstance(y, pd.Series) else None
             row = self._in_order(values.reshape(1, -1), names)
         report, seen = self._advance(row)[0].tolist(), self.seen
         weight = report[WEIGHT] if len(report) == WEIGHT + 1 else np.array(report[WEIGHT:])
@@ -212,19 +210,16 @@ class Detector:
         detector = cls(model, hazard=file.arrays["hazard"], **options)
         detector._early, detector._names = dict(early), names
         for name, array in detector._arrays().items():
-            array[...] = file.arrays[name]
+            saved = file.arrays[name]  # the slots of an older format are shorter
+            array[..., : saved.shape[-1]] = saved
         return detector
 
     def _in_order(self, values: np.ndarray, labels: pd.Index | None) -> np.ndarray:
         """Return checked rows, with labelled columns in the order in which they first came."""
-        names = None if labels is None or len(labels) < 2 else [*map(str, labels)]
-        if names and self._names and names != self._names:
-            if sorted(names) != sorted(self._names) or len(set(names)) < len(names):
-                raise ValueError(f"y has the columns {names}, but the stream's are {self._names}.")
-            values = values[:, [names.index(name) for name in self._names]]
+        values, names = in_order(values, labels, self._names)
         rows = checked_rows(values, self._settings.model)
         if self._tracker is None or rows.shape[1] == len(self._tracker.beam.scale):
-            self._names = self._names or names
+            self._names = names
         return rows
 
     def _arrays(self) -> dict[str, np.ndarray]:

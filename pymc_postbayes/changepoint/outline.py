@@ -189,7 +189,8 @@ def _settle(cost: np.ndarray, chosen: np.ndarray, prices: np.ndarray) -> np.ndar
 
 def _visits(cost: np.ndarray) -> np.ndarray:
     """Return the probability that a path passes each candidate, if its odds are exp(−cost)."""
-    system, ends = -np.exp(-cost), np.eye(len(cost))[[0, -1]]
+    system, ends = -np.exp(-cost), np.zeros((2, len(cost)))
+    ends[0, 0] = ends[1, -1] = 1
     forward = solve_triangular(system, ends[0], trans="T", unit_diagonal=True)
     backward = solve_triangular(system, ends[1], unit_diagonal=True)
     return forward * backward / backward[0]

@@ -74,8 +74,8 @@ class Ensemble:
         else:
             d = (n, 1, *np.shape(h)[-2:-1] * 2)[min(np.ndim(h), 2)]
             h = read(h, "H", n, d)
-        self._f, self._h, self.n_sensors = f, h, d
-        self._Q, self._R, self._P0 = read(Q, "Q", n, d), read(R, "R", n, d), read(P0, "P0", n, d)
+        self._f, self._h, self.n_sensors, self._R = f, h, d, read(R, "R", n, d)
+        self._start, self._drift = _read_root(P0, "P0", n), _read_root(Q, "Q", n)
         self._tapers = (1.0, 1.0) if taper is None else [numbers(x, "taper") for x in taper]
         if taper is not None and (found := [*map(np.shape, self._tapers)]) != [(n, d), (d, d)]:
             raise ValueError(f"taper must be a pair of shapes {(n, d)} and {(d, d)}, not {found}.")
@@ -99,17 +99,18 @@ class Ensemble:
         data = read_observations(y, d)
         series, steps = data.values.shape[:2]
         H = self._R[:1] if callable(self._h) else self._h
-        System(*[self._P0, H, self._Q, self._R, self._P0, self._P0]).check_length(steps)
+        once = self._start
+        System(once, H, self._drift, self._R, once, once).check_length(steps)
         masked = weight if isinstance(weight, Masked) else None
         rule = read_rule(None if masked else weight, per_sensor, reset_after, d)
         check_memory(
-            series * steps * (2 * n + 3 * d) + 6 * self.members * (n + d),
+            series * steps * (2 * n + 3 * d) + 6 * self.members * (n + d) + 3 * n * d + 36 * d * d,
             f"Filtering {n} states with {self.members:,} members",
             "Use fewer members or steps.",
         )
         run = Run.empty(series, steps, 0, d)
         means, variances = np.empty((2, series, steps, n))
-        roots = [_root(stack) for stack in (self._P0, self._Q, self._R)]
+        roots = self._start, self._drift, _root(self._R)
         for s in range(series):
             judge = _Judge(d, rule)
             X = self._m0 + _noise(roots[0], 0, self.members, rng)
@@ -225,6 +226,14 @@ def _covariance(A: Array, B: Array) -> Array:
 def _spread(X: Array, multiple: float) -> Array:
     mean = X.mean(axis=0)
     return X if multiple == 1 else mean + np.sqrt(multiple) * (X - mean)
+
+
+def _read_root(value: Any, name: str, n: int) -> Array:
+    """Read a covariance among the states. A number or a vector never becomes a dense matrix."""
+    values = numbers(value, name)
+    if values.shape in ((), (n,)) and (values >= 0).all():
+        return np.sqrt(values) * np.ones((1, n))
+    return _root(read(value, name, n, 1))
 
 
 def _root(stack: Array) -> Array:

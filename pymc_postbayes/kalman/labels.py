@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,16 @@ class Observations:
         time = coords["time"]
         if isinstance(time, pd.RangeIndex) and (time.start, time.step) == (0, 1):
             del coords["time"]  # positions need no index, which would slow a short series by half
-        return xr.Dataset(variables, coords)
+        if coords:
+            return xr.Dataset(variables, coords)
+        layout = tuple((name, dims, x.shape) for name, (dims, x) in variables.items())
+        return _blank(layout).copy(data={name: x for name, (_, x) in variables.items()})
+
+
+@lru_cache(maxsize=16)
+def _blank(layout: tuple) -> xr.Dataset:
+    """Return a dataset to fill, since building one takes longer than filtering a short series."""
+    return xr.Dataset({name: (dims, np.broadcast_to(0, shape)) for name, dims, shape in layout})
 
 
 def moments(run: Run) -> dict[str, tuple[tuple[str, ...], Array]]:

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_postbayes.core.draws import as_datatree
-from pymc_postbayes.core.inputs import count
+from pymc_postbayes.core.inputs import check_alignment, count, row_labels
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.plotting import plot_band
 from pymc_postbayes.core.stored import PathLike
@@ -73,6 +73,11 @@ class StateSpace:
         self.system = System.read(
             n, d, F=F, H=H, Q=Q, R=R, state_offset=state_offset, sensor_offset=sensor_offset
         )
+        self._by_step = {  # offsets whose labels must agree with the data's
+            name: x
+            for name, x in (("state_offset", state_offset), ("sensor_offset", sensor_offset))
+            if name in self.system.varying and row_labels(x) is not None
+        }
         self.m0, self.P0 = read(m0, "m0", n, d)[0], read(P0, "P0", n, d)[0]
         self.states = read_names(states, n)
 
@@ -143,11 +148,13 @@ class StateSpace:
         array([2. , 2.5])
         """
         data, rule = self._read(y, weight, per_sensor, reset_after)
-        ahead, system = data.extended(count(steps, "steps")), self.system.replace(future)
+        sizes = self.n_states, self.n_sensors
+        Run.check_size(len(data.values), count(steps, "steps"), *sizes, copies=2)
+        ahead, system = data.extended(steps), self.system.replace(future)
         if missing := sorted(set(self.system.varying) - set(future)):
             raise ValueError(f"{missing} vary by step, so forecast needs their future values too.")
         system.check_length(steps)
-        past, sizes = self._filtered(data, rule)[0], (self.n_states, self.n_sensors)
+        past = self._filtered(data, rule)[0]
         runs = [Run.empty(1, steps, *sizes) for _ in data.values]
         for run, means, covs in zip(runs, past.means, past.covs, strict=True):
             self._fill(run, ahead.values[:1], system, means[-1:], covs[-1], rule, len(means))
@@ -237,6 +244,7 @@ class StateSpace:
     ) -> tuple[Observations, Rule]:
         data = read_observations(y, self.n_sensors)
         self.system.check_length(data.values.shape[1])
+        check_alignment(y=y, **self._by_step)
         if self._linearise is None and not self.system.varying:
             data.warn_if_uneven()
         return data, read_rule(weight, per_sensor, reset_after, self.n_sensors)

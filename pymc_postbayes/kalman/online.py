@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pymc_postbayes.core import stored
-from pymc_postbayes.core.inputs import as_floats
+from pymc_postbayes.core.streams import in_order, read_point
 from pymc_postbayes.kalman.algebra import Array
 from pymc_postbayes.kalman.forward import LEAST_WEIGHT, RESET
 from pymc_postbayes.kalman.rules import Rule
@@ -55,6 +55,7 @@ class OnlineFilter:
         self._shape = (1, 1, system.H.shape[1])
         self._run = Run.empty(1, 1, len(P0), self._shape[2])
         self._run.means[0], self._run.covs[0] = m0, P0
+        self._names: list[str] | None = None  # of the sensors, once labelled ones have come
         self.steps = 0
 
     @property
@@ -71,45 +72,40 @@ class OnlineFilter:
         Parameters
         ----------
         y : array_like
-            One value for each sensor, NaN if missing. None only predicts.
+            One value for each sensor, NaN if missing. None only predicts. Labelled values are
+            matched by name to the first that had labels.
         **matrices
             Any of F, H, Q, R, state_offset and sensor_offset, for this step alone.
         """
         run, system = self._run, self._system
-        values, m, P = self._read(y), run.means[0], run.covs[0, 0]
+        (values, names), m, P = self._read(y), run.means[0], run.covs[0, 0]
         if matrices or not self._is_constant:
             system = system.at(self.steps, matrices)
             if self._linearise is not None:
                 system = self._linearise(system, m, self.steps)
         run.by_step[RESET, 0, 0] = 0
         run.fill(values, system, m, P, self._rule, self.steps)
-        self.steps += 1
+        self.steps, self._names = self.steps + 1, names
         sensors = run.by_sensor[:, 0, 0].copy()
         weight, reset = run.by_step.item(LEAST_WEIGHT), run.by_step.item(RESET) > 0
         return Update(m[0].copy(), P.copy(), weight, reset, sensors[0], sensors[1], sensors[2])
 
-    def _read(self, y: Any) -> Array:
+    def _read(self, y: Any) -> tuple[Array, list[str] | None]:
         if y is None:
-            return np.full(self._shape, np.nan)
-        # Reading masks and pandas' missing values would take longer than the update.
-        if type(y) is np.ndarray:
-            is_plain = y.dtype.kind in "fiu"
-        else:
-            entries = y if isinstance(y, (list, tuple)) else [y]
-            is_plain = all(isinstance(entry, (float, int)) for entry in entries)
-        values = np.array(y, float) if is_plain else as_floats(y, "y")
+            return np.full(self._shape, np.nan), self._names
+        values, labels = read_point(y)
         if values.size != self._shape[2]:
             raise ValueError(
                 f"y has shape {values.shape}, but one step has {self._shape[2]} value(s), one for "
                 "each sensor."
             )
-        return values.reshape(self._shape)
+        return in_order(values.reshape(self._shape), labels, self._names)
 
     def save(self, path: stored.PathLike) -> None:
         """Write a checkpoint, which `pb.kalman.load` opens in any later release."""
         state = {"mean": self.state_mean, "cov": self.state_cov, "memory": self._run.memory[0]}
         arrays = state | self._system._asdict() | self._rule._asdict()
-        metadata = {"steps": self.steps, "is_linear": self._linearise is None}
+        metadata = {"steps": self.steps, "is_linear": self._linearise is None, "names": self._names}
         stored.save(path, _KIND, _FORMAT, metadata, arrays)
 
     def restore(self, path: stored.PathLike) -> Self:
@@ -121,6 +117,7 @@ class OnlineFilter:
         self._rule = Rule(*(found.arrays[name] for name in Rule._fields))
         self._run.means[:], self._run.covs[:] = found.arrays["mean"], found.arrays["cov"]
         self._run.memory[:], self.steps = found.arrays["memory"], found.metadata["steps"]
+        self._names = found.metadata.get("names")
         return self
 
 

@@ -24,13 +24,17 @@ class Run(NamedTuple):
     by_step: Array
     space: Array
 
-    @classmethod
-    def empty(cls, series: int, steps: int, n: int, d: int) -> "Run":
+    @staticmethod
+    def check_size(series: int, steps: int, n: int, d: int, copies: int = 1) -> None:
         check_memory(
-            series * steps * (n * n + 2 * n + 3 * d + 3) + 24 * max(n, d) ** 2,
+            copies * series * steps * (n * n + 2 * n + 3 * d + 3) + 24 * max(n, d) ** 2,
             f"Keeping the moments of {n} states over {series * steps:,} steps",
             "The filter from online() keeps only the latest.",
         )
+
+    @classmethod
+    def empty(cls, series: int, steps: int, n: int, d: int) -> "Run":
+        cls.check_size(series, steps, n, d)
         return cls(
             np.zeros((series, TAILS + 1, max(n, d))),
             np.empty((series, steps, n)),

@@ -6,8 +6,10 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.inputs import as_floats, first
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.kalman.algebra import Array
 
+_SQUARES = 6  # the matrices of a model, and the copy that checks one
 _ROUNDING = 1e-6  # on the scale of correlations: enough for matrices made in float32
 
 
@@ -66,10 +68,7 @@ def numbers(value: Any, name: str) -> Array:
             f"{name} is a PyTensor variable, and filtering needs numbers. To learn it in a PyMC "
             "model, use pb.kalman.Potential."
         )
-    is_plain = isinstance(value, float | int) or (
-        type(value) is np.ndarray and value.dtype == float
-    )
-    values = np.array(value, float) if is_plain else as_floats(value, name)
+    values = as_floats(value, name)
     if values.size == 0:
         raise ValueError(f"{name} is empty.")
     if not np.isfinite(values).all():
@@ -82,6 +81,13 @@ def numbers(value: Any, name: str) -> Array:
 def read(value: Any, name: str, n: int, d: int) -> Array:
     """Return one of a model's arguments as a checked stack."""
     values = numbers(value, name)
+    if values.ndim < 2 and name in ("F", "H", "Q", "R", "P0"):
+        side = d if name == "R" else n
+        check_memory(
+            _SQUARES * side * (d if name == "H" else side),
+            f"A model of {n:,} states and {d:,} sensors",
+            "Every matrix is dense. For many states, use pb.kalman.Ensemble with fewer sensors.",
+        )
     stack = as_stack(values, values.shape, name, n, d)
     return np.ascontiguousarray(_covariances(stack, name) if name in ("Q", "R", "P0") else stack)
 

@@ -25,6 +25,11 @@ def noise(rng, *columns):
     return rng.normal(size=(len(TIME), *columns))
 
 
+def rain(rng, scale):
+    is_wet = lfilter([0.8], [1, -0.6], noise(rng)) > 0.5
+    return np.round(rng.gamma(0.7, scale, len(TIME)), 1) * is_wet
+
+
 def test_level_shifts_among_spikes(rng):
     cases = [series.published_experiment(rng) for _ in range(30)] + [series.staircase(rng, 100)]
     counts = [(matches(true, found := changes(y), 9), len(found), len(true)) for y, true in cases]
@@ -46,6 +51,10 @@ UNCHANGED = {
     "sparse counts": lambda rng: rng.poisson(0.05, 500),
     "overdispersed counts": lambda rng: rng.negative_binomial(1, 0.2, 500),
     "binary": lambda rng: rng.random(500) < 0.9,
+    "lognormal": lambda rng: rng.lognormal(9, 1.5, 500),
+    "rainfall": lambda rng: rain(rng, 8),
+    "rainfall in metres": lambda rng: rain(rng, 8) / 1000,
+    "intermittent demand": lambda rng: rng.poisson(8, 500) * (rng.random(500) < 0.3),
     "rounded": lambda rng: 20 + 0.1 * np.round(noise(rng) / 2),
     "steep": lambda rng: 100 * TIME + noise(rng),
     "weekly": lambda rng: WEEKEND + noise(rng),
@@ -59,6 +68,9 @@ UNCHANGED = {
 CHANGED = {
     "counts": lambda rng: rng.poisson(1 + 2 * LATE),
     "binary": lambda rng: rng.random(500) < 0.2 + 0.6 * LATE,
+    "rainfall": lambda rng: rain(rng, 8) * (1 + 99 * LATE),
+    "switched off": lambda rng: rng.exponential(size=500) * ~LATE,
+    "dropouts": lambda rng: 1e3 * (8 + 3 * LATE + noise(rng)) * (rng.random(500) > 0.05),
     "spread": lambda rng: noise(rng) * (1 + 2 * LATE),
     "collapse of spread": lambda rng: noise(rng) * (1000 - 999 * LATE),
     "steep": lambda rng: 100 * TIME + noise(rng) + 5 * LATE,
@@ -82,6 +94,12 @@ def test_one_change(name, rng):
     assert sum(matches([250], one.changepoints, 10) for one in found) >= 9
     assert sum(len(one.changepoints) for one in found) <= 13
     assert np.median(np.concatenate([one.probabilities for one in found])) > 0.8
+
+
+def test_a_stream_of_amounts_is_quiet_and_predicts_their_moments(rng):
+    detector, y = cp.Detector(), rng.gamma(2, 5, 5000) * (rng.random(5000) < 0.3)
+    assert detector.extend(y) == []
+    assert_allclose(detector.predict(), [0.3 * 10, 0.3 * 150 - 3**2], rtol=0.15)
 
 
 def test_many_steps_in_autocorrelated_noise_are_kept(rng):

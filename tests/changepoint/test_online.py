@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pymc_postbayes as pb
 
 cp = pb.changepoint
-STORED = Path(__file__).parents[1] / "stored" / "changepoint_1.npz"
+STORED = Path(__file__).parents[1] / "stored"
 SETTINGS = [
     {},
     {"period": 7, "patience": 2, "threshold": 0.9},
@@ -43,8 +43,9 @@ def test_resuming_gives_identical_output(settings, at, tmp_path):
         assert all(outputs(copy, y[at : at + 30]) == expected for copy in copies)
 
 
-def test_stored_checkpoint_opens():
-    detector = cp.Detector.load(STORED)
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_checkpoint_opens(version):
+    detector = cp.Detector.load(STORED / f"changepoint_{version}.npz")
     assert detector.seen == 100
     assert [alarm.changepoint for alarm in detector.extend(stream()[100:])] == [120]
 

@@ -142,7 +142,7 @@ def test_a_fit_of_format_1_opens():
         (T, Y * np.nan, {}, "every value is missing"),
         (T, np.r_[Y[1:], np.inf], {}, "infinite"),
         (np.r_[T[1:], np.nan], Y, {}, "position 119"),
-        (pd.Series(T)[::-1], pd.Series(Y), {}, "different orders"),
+        (pd.Series(T)[::-1], pd.Series(Y), {}, "different indexes"),
         (T[:3], Y[:3], {}, "too few"),
         (T, Y, {"nu": 2}, "0.5, 1.5 or 2.5"),
         (T, Y, {"sigma": 0}, "sigma must be a positive"),
@@ -199,3 +199,15 @@ def test_a_fixed_pattern_against_the_dense_posterior(nu, rng, tmp_path):
     draws = fit.sample(t, 5000, sites=sites, random_seed=1).posterior["f"].values.reshape(-1, 36)
     sd = np.sqrt(cov.diagonal())
     assert_allclose((np.cov(draws.T) - cov) / np.outer(sd, sd), 0, atol=0.04)
+
+
+def test_labels_that_contradict_the_order_are_refused():
+    dates = pd.date_range("2020", periods=len(Y))
+    table = pd.DataFrame(Y.reshape(-1, 3), columns=[*"abc"])
+    for arguments in (
+        (xr.DataArray(T, {"row": range(len(T))}), xr.DataArray(Y, {"row": range(len(T))})[::-1]),
+        (dates, pd.Series(Y, dates)[::-1]),
+        (T[:40], table, pd.Series([0, 1, 5], [*"cab"])),
+    ):
+        with pytest.raises(ValueError, match="different indexes"):
+            gp.fit_series(*arguments)

@@ -99,3 +99,14 @@ def test_a_checkpoint_of_format_1_opens():
     assert_allclose(online.state_mean, 50, atol=0.1)
     with pytest.raises(ValueError, match="but this model has"):
         kalman.StateSpace(**TRACKING).resume(STORED)
+
+
+def test_labelled_sensors_are_matched_by_name(tmp_path):
+    model = kalman.StateSpace(F=1, H=[[1.0], [5.0]], Q=400, R=100, m0=0, P0=1e4)
+    online = model.online()
+    online.update({"a": 1.0, "b": 5.0})
+    online.save(tmp_path / "filter.npz")
+    step = kalman.load(tmp_path / "filter.npz").update({"b": 10.0, "a": 2.0})
+    assert np.array_equal(step.state_mean, model.filter([[1, 5], [2, 10]]).state_mean[1])
+    with pytest.raises(ValueError, match="columns"):
+        online.update({"a": 1.0, "c": 5.0})

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from pymc_postbayes import weights
-from pymc_postbayes.core.inputs import as_floats, positive
+from pymc_postbayes.core.inputs import as_floats, positive, zero_or_positive
 from pymc_postbayes.core.series import Clock
 from pymc_postbayes.gp.series import process
-from pymc_postbayes.gp.series.grid import Grid, arrange, check_alignment, read_sites
+from pymc_postbayes.gp.series.grid import Grid, arrange, check_labels, read_sites
 from pymc_postbayes.gp.series.matern import read_order
 from pymc_postbayes.gp.series.peaks import smooth_peaks
 from pymc_postbayes.gp.series.result import SeriesFit
@@ -88,7 +88,7 @@ def fit_series(
     orders = read_order(nu, "nu"), read_order(nu if nu_sites is None else nu_sites, "nu_sites")
     weighting = _read_weight(weight)
     values = np.atleast_1d(as_floats(y, "y"))
-    check_alignment(y=y, t=t, sites=sites if values.ndim == 1 else None)
+    check_labels(t, y, sites)
     clock, times = Clock.read(t, "The times")
     grid = arrange(times, values, None if sites is None else read_sites(sites))
     process.check_size(len(grid.times), grid.values.shape[1], orders[0])
@@ -145,7 +145,7 @@ def _read_eta_sites(given: Any, eta: Any, grid: Grid) -> float:
         return np.nan if eta is None and has_pattern(grid) else 0.0
     if grid.values.shape[1] == 1:
         raise ValueError("eta_sites describes how sites differ, so it needs two or more of them.")
-    return 0.0 if given == 0 else positive(given, "eta_sites, unless it is 0,")
+    return zero_or_positive(given, "eta_sites")
 
 
 def _read_ls_sites(ls: Any, sites: Array | None) -> Array:

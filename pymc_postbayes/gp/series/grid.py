@@ -5,9 +5,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from pymc_postbayes.core.inputs import as_floats, check_observations, first
+from pymc_postbayes.core.inputs import (
+    as_floats,
+    check_alignment,
+    check_observations,
+    first,
+    row_labels,
+)
 from pymc_postbayes.core.memory import check_memory
+from pymc_postbayes.core.series import as_times
 from pymc_postbayes.kalman.algebra import Array
 
 _FEW_SITES, _LEAST_FILLED = 100, 0.05
@@ -39,13 +47,15 @@ def read_sites(sites: Any, what: str = "sites") -> Array:
     return values.reshape(len(values), -1)
 
 
-def check_alignment(**given: Any) -> None:
-    """Refuse pandas objects that hold the same rows in different orders."""
-    labelled = {k: x.index for k, x in given.items() if isinstance(x, pd.Series | pd.DataFrame)}
-    for name, index in labelled.items():
-        other = labelled.get("y", index)
-        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
-            raise ValueError(f"{name} and y have the same index in different orders. Align them.")
+def check_labels(t: Any, y: Any, sites: Any) -> None:
+    """Refuse labels on the times, the values and the sites that contradict their order."""
+    is_table = np.ndim(y) == 2 and np.shape(y)[1] > 1
+    check_alignment(y=y, t=t, sites=None if is_table else sites)
+    if is_table and isinstance(y, pd.DataFrame | xr.DataArray):
+        check_alignment(**{"sites": sites, "the columns of y": y.T})
+    if isinstance(row_labels(y), pd.DatetimeIndex | pd.PeriodIndex):
+        dates = pd.Series(index=as_times(row_labels(y), "The dates of y"))
+        check_alignment(**{"t": pd.Series(index=as_times(t, "The times")), "the dates of y": dates})
 
 
 def arrange(t: Array, y: Array, sites: Array | None) -> Grid:

@@ -49,9 +49,8 @@ def tables(order: int, has_level: bool) -> Array:
     put = np.eye(size, order)
     take = put.T @ (np.eye(size) - still)
     moving = [put @ term @ take for term in (np.eye(order), N, N @ N / 2)]
-    return np.array(
-        [still, *moving, put @ np.array(_STATIONARY[order]) @ put.T, np.outer(level, level)]
-    )
+    stationary = put @ np.array(_STATIONARY[order]) @ put.T
+    return np.array([still, *moving, stationary, np.outer(level, level)])
 
 
 def dynamics(x: Array, order: int, level: float, K: Array) -> tuple[Array, Array, Array]:

@@ -190,6 +190,7 @@ class SeriesFit(Fit):
         new = new.T if np.ndim(sites) == 1 and len(new) == width else new
         if new.shape[1] != width:
             raise ValueError(f"sites has {new.shape[1]} coordinate(s), but the fit had {width}.")
+        check_memory(6 * len(self.sites) * len(new), "Predicting there", "Ask for fewer sites.")
         cross = matern.correlation(self.sites, new, self._orders[1], self._found.ls_sites)
         K = self._process.K / self._found.eta**2
         return new, np.linalg.lstsq(K, cross, rcond=1e-12)[0], cross

@@ -138,7 +138,9 @@ class _Space:
 
         reach, others = np.log(span / gap) / 2, np.zeros(len(widths))
         lower = np.array([-reach - 1, -10, np.log(_QUIETEST) / 2, -10, *(others - 7)])
-        upper = np.array([reach + 7, 15, 10, 15, *(others + 7)])
+        # A smooth pattern would draw eta_sites up without end, until rounding spoilt the variances.
+        tallest = np.clip(np.log(300 * roughness), 0.5, 2.5)
+        upper = np.array([reach + 7, 15, 10, tallest, *(others + 7)])
         self._bounds = np.column_stack([lower, upper])[self._free]
         self._centre = np.array([0, 0, -1, 0, *others])[self._free]
         starts = [
