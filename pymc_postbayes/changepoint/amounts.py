@@ -64,9 +64,9 @@ def _variance(b: np.ndarray) -> float:
 
 @inlined
 def update(
-    b: np.ndarray, amount: float, root: float, atom: float, step: float, again: float
+    b: np.ndarray, amount: float, root: float, atom: float, peak: float, step: float, again: float
 ) -> None:
-    """Absorb an amount. `atom` is the density that stands for a certain zero."""
+    """Absorb an amount. `atom` is its density if zero is certain, and no other exceeds `peak`."""
     usual, persistent = _chances(b)
     if root <= 0:
         usual, persistent = 1 - usual, 1 - persistent
@@ -74,14 +74,14 @@ def update(
     e, cube = root - b[ROOT], b[ROOT] * b[ROOT] * b[ROOT]
     far, closeness = cauchy(amount - cube * cube, WIDE * max(step, cube * cube)), 1.0
     if root <= 0:
-        near = atom * (root == 0)
+        near = atom
     elif b[ROOT] == 0:
-        near = 0.1 / amount  # the first amount may be of any size
+        near = min(0.1 / amount, peak)  # the first amount may be of any size
     else:
         precision = 1 / _variance(b)
         closeness = _DOF / (_DOF + e * e * precision)
-        near = _HEIGHT * math.sqrt(precision) * closeness**4 * _POWER * root / amount
-    density, w = weigh(0, b[AMOUNT_WEIGHT], chance * near, far, again)
+        near = min(_HEIGHT * math.sqrt(precision) * closeness**4 * _POWER * root / amount, peak)
+    density, w = weigh(0, b[AMOUNT_WEIGHT], chance * near, min(far, peak), again)
     b[AMOUNT_SHARE], b[AMOUNT_WEIGHT] = b[AMOUNT_SHARE] * density, w
     b[PERSISTS] *= 1 + w * (persistent / chance - 1)
     b[VALUES] += w

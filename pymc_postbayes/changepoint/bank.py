@@ -121,28 +121,31 @@ def _absorb(
     unit = past[history.UNIT]
     amount = z + past[history.ORIGIN] / unit
     # A zero must count for as much as it does under the laws of counts and the Gaussian kinds.
-    root, atom = amounts.root_of(amount), max(unit, 1 / history.resolution(past))
+    root, peak = amounts.root_of(amount), 1 / history.resolution(past)
+    atom = max(unit, peak) * (amount == 0)
     history.remember(past, z, jump, step)
     rate = history.learning_rate(state.history, state.agreement, column)
     for k in range(len(slots)):
-        _compare(slots[k], z, floor, cap, _DROPOUTS * atom * (root == 0))
+        _compare(slots[k], z, floor, cap, _DROPOUTS * atom)
     for k in range(len(slots)):
         block = slots[k]
         _update(block, again, floor)
         if block[COUNT_SHARE] > 0:
             counts.update(block, count, unit, again)
         if block[AMOUNT_SHARE] > 0:
-            amounts.update(block, amount, root, atom, step, again)
+            amounts.update(block, amount, root, atom, peak, step, again)
         density, weight[k] = _normalise(block)
         if block[WAITING]:
             # A change need not touch every column, so the best kind may go on as it was.
             stays = 0.8 * (1 - 1 / columns)
             same, new = stays * density, (1 - stays) * cauchy(jump, WIDE * step)
-            density = same + new
             kept = _best_kind(block) if stays else -1
             _begin(block, z, step, bend, 2.0, 0.0, count, amount, kept)
+            zero = (1 - stays) * block[AMOUNT_SHARE] * atom / 2
+            density = same + new + zero
+            _share_with(block, _AMOUNTS, zero / (new + zero))
             _share_with(block, kept, same / density)
-            weight[k] = (same * weight[k] + new) / density
+            weight[k] = (same * weight[k] + new + zero) / density
         log_density[k] += rate * log(density)
 
 
