@@ -1,6 +1,5 @@
-"""Speed and accuracy of the changepoint detectors."""
+"""Accuracy of the changepoint detectors."""
 
 from benchmarks.changepoint.accuracy import accuracy
-from benchmarks.changepoint.speed import speed
 
-__all__ = ["accuracy", "speed"]
+__all__ = ["accuracy"]

@@ -22,6 +22,7 @@ METHODS = {
 def accuracy(options):
     level_shifts(options.sets)
     backgrounds(options.sets)
+    amounts(options.sets)
     real_series()
     published_series(options.data)
 
@@ -69,6 +70,21 @@ def backgrounds(sets):
             delay = np.median(results, axis=0)[4]
             cells = f"{false:.2f}", f"{shift:.0%}", f"{slope:.0%}", f"{online:.2f}", f"{delay:.0f}"
             row(title + ", 2% spikes" * bool(size), *cells, f"{standard:.1f}")
+
+
+def amounts(sets):
+    rng, default = np.random.default_rng(4), METHODS["Default"]
+    header("Skewed series", "False changes", "False alarms online", "Fivefold rise found")
+    for title, simulate in series.AMOUNTS.items():
+        results = [
+            [
+                len(default(y := simulate(rng))),
+                len(cp.Detector().extend(y)),
+                matches([250], default(y * np.where(TIME < 250, 1, 5)), 25),
+            ]
+            for _ in range(sets)
+        ]
+        row(title, *map(str.format, ("{:.2f}", "{:.2f}", "{:.0%}"), np.mean(results, axis=0)))
 
 
 def labelled_series():

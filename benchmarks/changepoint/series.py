@@ -14,6 +14,20 @@ BACKGROUNDS = {
 }
 
 
+def rainfall(rng):
+    """Wet and dry spells, with gamma amounts to one decimal on about 30% of the days."""
+    is_wet = lfilter([0.8], [1, -0.6], rng.normal(size=LENGTH)) > 0.5
+    return np.round(rng.gamma(0.7, 8, LENGTH), 1) * is_wet
+
+
+AMOUNTS = {
+    "Exponential": lambda rng: rng.exponential(size=LENGTH),
+    "Lognormal": lambda rng: rng.lognormal(9, 1.5, LENGTH),
+    "Rainfall": rainfall,
+    "Intermittent counts": lambda rng: rng.poisson(8, LENGTH) * (rng.random(LENGTH) < 0.3),
+}
+
+
 def spiked(rng, y, size):
     """Move 2% of the points up or down by `size`."""
     at = rng.choice(len(y), max(1, round(0.02 * len(y))), replace=False)

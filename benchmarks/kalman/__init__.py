@@ -1,13 +1,6 @@
-"""The Kalman filters, their objective in PyMC, and the series GP."""
+"""Accuracy of the Kalman filters, their objective in PyMC, and the series GP."""
 
-from benchmarks.kalman import filters, series, timings
-
-
-def speed(options):
-    timings.filtering()
-    timings.objective()
-    timings.series()
-    timings.first_use()
+from benchmarks.kalman import filters, series
 
 
 def accuracy(options):

@@ -13,6 +13,7 @@ import pymc_postbayes as pb
 from benchmarks.speed.case import Case
 
 HORIZON, DRAWS, MEMBERS = 24, 100, 50
+GIVEN = {"ls": 2, "eta": 1, "sigma": 0.2}
 
 
 def with_outliers(rng, y, size):
@@ -54,13 +55,12 @@ def jitted(function):
     return lambda *arguments: jax.block_until_ready(compiled(*arguments))
 
 
-def whole_series(method, steps, n=4, d=2):
-    model, y = linear(steps, n, d)
-    ours = partial(getattr(pb.kalman.StateSpace(**model), method), y)
-    return ours, getattr(statsmodels(model, y), method)
+def smooth(steps):
+    model, y = linear(steps, n=20, d=10)
+    return partial(pb.kalman.StateSpace(**model).smooth, y), statsmodels(model, y).smooth
 
 
-def beside_dynamax(steps):
+def filtered(steps):
     from dynamax.linear_gaussian_ssm import inference
 
     (model, y), peer = linear(steps), jitted(inference.lgssm_filter)
@@ -106,32 +106,31 @@ def online(steps):
     return partial(one_by_one, pb.kalman.StateSpace(**model).online, y), partial(by_hand, **model)
 
 
-def two_variances(model, y, is_ours=True):
+def two_variances(model, y, peer=None):
     d, n = model["H"].shape
     with pm.Model() as pymc_model:
         Q, R = pm.HalfNormal("q") * pt.eye(n), pm.HalfNormal("r") * pt.eye(d)
-        if is_ours:
+        if peer is None:
             pb.kalman.Potential("y", **model | {"Q": Q, "R": R}, observed=y)
         else:
-            from pymc_extras.statespace.filters import StandardFilter
-
             arguments = y, model["m0"], model["P0"], np.zeros(n), np.zeros(d), model["F"]
             arguments += model["H"], np.eye(n), R, Q
-            outputs = StandardFilter().build_graph(*map(pt.as_tensor, arguments))
+            outputs = peer().build_graph(*map(pt.as_tensor, arguments))
             pm.Potential("y", outputs[-1].sum())
     return pymc_model
 
 
 def potential(steps):
     """Build the model, compile it, and take as many gradients as 50 iterations of NUTS would."""
+    from pymc_extras.statespace.filters import StandardFilter
 
-    def gradients(model, y, is_ours):
+    def gradients(model, y, peer):
         with warnings.catch_warnings(action="ignore"):
-            function = two_variances(model, y, is_ours).logp_dlogp_function(ravel_inputs=True)
+            function = two_variances(model, y, peer).logp_dlogp_function(ravel_inputs=True)
         function.set_extra_values({})
         return [function(np.log([0.1, 1.0])) for _ in range(200)]
 
-    return [partial(gradients, *linear(steps), is_ours) for is_ours in (True, False)]
+    return [partial(gradients, *linear(steps), peer) for peer in (None, StandardFilter)]
 
 
 def states(steps):
@@ -200,51 +199,47 @@ def waves(size):
     return t, with_outliers(rng, rng.normal(f, 0.2), 4)
 
 
-def celerite(t, ls, eta, sigma):
+def celerite(t):
+    """Return a function from the hyperparameters to the peer's process."""
     from celerite2 import GaussianProcess, terms
 
-    return GaussianProcess(terms.Matern32Term(sigma=eta, rho=ls), t, yerr=sigma)
+    return lambda ls, eta, sd: GaussianProcess(terms.Matern32Term(sigma=eta, rho=ls), t, yerr=sd)
 
 
 def series_fit(size):
-
     t, y = waves(size)
+    fit, process = partial(pb.gp.fit_series, t, y), celerite(t)
+
+    def cost(theta):
+        return -process(*np.exp(theta)).log_likelihood(y)
 
     def peer():
-        def cost(theta):
-            return -celerite(t, *np.exp(theta)).log_likelihood(y)
-
         best = minimize(cost, np.zeros(3), method="L-BFGS-B", bounds=[(-7, 7)] * 3)
-        return celerite(t, *np.exp(best.x)).predict(y)
+        return process(*np.exp(best.x)).predict(y)
 
-    return lambda: pb.gp.fit_series(t, y).predict(), peer
+    return lambda: fit().predict(), peer
 
 
-def series_given(weight, size):
+def series_given(size):
     t, y = waves(size)
-    fit = partial(pb.gp.fit_series, t, y, ls=2, eta=1, sigma=0.2, mean_func=0, weight=weight)
-    return lambda: fit().predict(), lambda: celerite(t, 2, 1, 0.2).predict(y)
+    fit, process = partial(pb.gp.fit_series, t, y, **GIVEN), celerite(t)
+    return lambda: fit().predict(), lambda: process(*GIVEN.values()).predict(y)
+
+
+def fitted(size):
+    t, y = waves(size)
+    new = np.linspace(0, t[-1], 200)
+    return pb.gp.fit_series(t, y, **GIVEN), celerite(t)(*GIVEN.values()), y, new
 
 
 def series_predict(size):
-    t, y = waves(size)
-    fit, peer = pb.gp.fit_series(t, y, ls=2, eta=1, sigma=0.2), celerite(t, 2, 1, 0.2)
-    new = np.linspace(0, t[-1], 200)
+    fit, peer, y, new = fitted(size)
     return partial(fit.predict, new), partial(peer.predict, y, new, return_var=True)
 
 
 def series_sample(size):
-    t, y = waves(size)
-    fit, peer = pb.gp.fit_series(t, y, ls=2, eta=1, sigma=0.2), celerite(t, 2, 1, 0.2)
-    new = np.linspace(0, t[-1], 200)
+    fit, peer, y, new = fitted(size)
     return partial(fit.sample, new, DRAWS // 4), lambda: peer.condition(y, new).sample(size=DRAWS)
-
-
-def space_time(times):
-    rng = np.random.default_rng(13)
-    t, sites = np.arange(times) / 8, rng.random((10, 2))
-    f = np.sin(t[:, None] - 3 * sites[:, 0]) + np.cos(t[:, None] / 3 + 2 * sites[:, 1])
-    return partial(pb.gp.fit_series, t, with_outliers(rng, rng.normal(f, 0.2), 4), sites), None
 
 
 def steps_and_spikes(size):
@@ -260,22 +255,22 @@ def random_walk(size):
 def bocpd():
     from fast_bocpd import BOCPD, ConstantHazard, GaussianNIG
 
-    return BOCPD(GaussianNIG(0, 1, 1, 1), ConstantHazard(100))
+    return lambda: BOCPD(GaussianNIG(0, 1, 1, 1), ConstantHazard(100))
 
 
-def detect(model, data, size):
-    y, model = data(size), getattr(pb.changepoint, model)()
-    return partial(pb.changepoint.detect, y, model), lambda: bocpd().batch_update(y)
+def detect(data, size):
+    y, peer = data(size), bocpd()
+    return partial(pb.changepoint.detect, y), lambda: peer().batch_update(y)
 
 
 def extend(size):
-    y, detector = steps_and_spikes(size), pb.changepoint.Detector
-    return lambda: detector().extend(y), lambda: bocpd().batch_update(y)
+    y, detector, peer = steps_and_spikes(size), pb.changepoint.Detector, bocpd()
+    return lambda: detector().extend(y), lambda: peer().batch_update(y)
 
 
 def update(size):
     values = steps_and_spikes(size).tolist()
-    return [partial(one_by_one, start, values) for start in (pb.changepoint.Detector, bocpd)]
+    return [partial(one_by_one, start, values) for start in (pb.changepoint.Detector, bocpd())]
 
 
 def segments(size):
@@ -283,54 +278,22 @@ def segments(size):
 
 
 CASES = [
-    Case("`filter`, 4 states", "statsmodels", partial(whole_series, "filter"), 100, 10_000),
-    Case("`filter`, 4 states", "dynamax", beside_dynamax, 100, 10_000),
-    Case(
-        "`filter`, 20 states", "statsmodels", partial(whole_series, "filter", n=20, d=10), 100, 2000
-    ),
-    Case("`smooth`, 4 states", "statsmodels", partial(whole_series, "smooth"), 100, 5000),
-    Case("`forecast`", "statsmodels", forecast, 100, 5000),
+    Case("`StateSpace.filter`, 4 states", "dynamax", filtered, 100, 10_000),
+    Case("`StateSpace.smooth`, 20 states", "statsmodels", smooth, 100, 1000),
+    Case("`StateSpace.forecast`", "statsmodels", forecast, 100, 5000),
     Case("`StateSpace.sample`", "statsmodels", paths, 30, 300),
-    Case("`OnlineFilter.update`", "NumPy by hand", online, 100, 1000),
-    Case("`kalman.Potential`, 200 gradients", "pymc-extras", potential, 30, 100),
-    Case("`sample_states`", "statsmodels", states, 30, 300),
+    Case("`OnlineFilter.update`", "NumPy by hand", online, 100, 1000, memory_power=0),
+    Case("`kalman.Potential` and 200 gradients", "pymc-extras", potential, 30, 100),
+    Case("`kalman.sample_states`", "statsmodels", states, 30, 300),
     Case("`Extended.filter`", "dynamax", extended, 100, 1000),
     Case("`Ensemble.filter`", "NumPy by hand", ensemble, 30, 300),
-    Case("`fit_series`", "celerite2 with L-BFGS", series_fit, 100, 2000),
-    Case(
-        "`fit_series`, given hyperparameters",
-        "celerite2, mean only",
-        partial(series_given, "auto"),
-        100,
-        10_000,
-    ),
-    Case(
-        'The same with `weight="imq"`',
-        "celerite2, mean only",
-        partial(series_given, "imq"),
-        100,
-        10_000,
-    ),
-    Case("`fit_series`, 10 sites", "", space_time, 20, 100),
+    Case("`fit_series`", "celerite2 and L-BFGS", series_fit, 100, 2000),
+    Case("`fit_series`, hyperparameters given", "celerite2, mean only", series_given, 100, 10_000),
     Case("`SeriesFit.predict`", "celerite2", series_predict, 100, 2000),
     Case("`SeriesFit.sample`", "celerite2", series_sample, 100, 2000),
-    Case("`detect`", "fast-bocpd", partial(detect, "Auto", steps_and_spikes), 100, 2000),
-    Case("`detect`, random walk", "fast-bocpd", partial(detect, "Auto", random_walk), 100, 500),
-    Case(
-        "`detect` with `Robust()`",
-        "fast-bocpd",
-        partial(detect, "Robust", steps_and_spikes),
-        100,
-        2000,
-    ),
-    Case(
-        "`detect` with `ScoreMatching()`",
-        "fast-bocpd",
-        partial(detect, "ScoreMatching", steps_and_spikes),
-        100,
-        2000,
-    ),
+    Case("`detect`", "fast-bocpd", partial(detect, steps_and_spikes), 100, 2000),
+    Case("`detect`, random walk", "fast-bocpd", partial(detect, random_walk), 100, 500),
     Case("`Detector.extend`", "fast-bocpd", extend, 100, 2000),
-    Case("`Detector.update`", "fast-bocpd", update, 100, 2000),
+    Case("`Detector.update`", "fast-bocpd", update, 100, 2000, memory_power=0),
     Case("`Segmentation.sample`", "", segments, 100, 2000),
 ]

@@ -120,7 +120,8 @@ class Ensemble:
                 X = self._absorb(
                     X, observed, t, _noise(roots[2], t, len(X), rng), judge, masked, rng
                 )
-                means[s, t], variances[s, t] = X.mean(axis=0), X.var(axis=0, ddof=1)
+                mean = means[s, t] = _mean(X)
+                variances[s, t] = np.square(X - mean).sum(axis=0) / (len(X) - 1)
                 run.by_sensor[:, s, t] = judge.run.by_sensor[:, 0, 0]
                 run.by_step[:, s, t] = judge.run.by_step[:, 0, 0]
             run.memory[s] = judge.run.memory[0]
@@ -141,30 +142,33 @@ class Ensemble:
         masked: Masked | None,
         rng: np.random.Generator,
     ) -> Array:
-        R, Y = self._R[min(t, len(self._R) - 1)], self._observe(X, t)
-        V = _covariance(Y, Y) * self._tapers[1]
-        judge.weigh(y, Y.mean(axis=0), V, R, t)
+        R, (expected, spread, V) = self._R[min(t, len(self._R) - 1)], self._predict(X, t)
+        judge.weigh(y, expected, V, R, t)
+        if masked is None and (widening := judge.widening(V)) > 1:
+            _, spread, V = self._predict(X := _spread(X, widening), t)
+        C = (X - _mean(X)).T @ spread * (self._tapers[0] / (len(X) - 1))
         if masked is not None:
-            C = _covariance(X, Y) * self._tapers[0]
-            X, judge.weights[:] = masked_update(X, y - Y - noise, C, V + R, masked)
+            X, judge.weights[:] = masked_update(X, y - expected - spread - noise, C, V + R, masked)
             return X
-        if (widening := judge.widening(V)) > 1:
-            Y = self._observe(X := _spread(X, widening), t)
-            V = _covariance(Y, Y) * self._tapers[1]
         residual, added, scale = judge.verdict(R)
-        used = np.isfinite(added)
-        C = (_covariance(X, Y) * self._tapers[0])[:, used]
-        S = (V + scale * R + np.diag(added))[np.ix_(used, used)]
-        noise = np.sqrt(scale) * noise[:, used]
-        if added[used].any():
-            noise += np.sqrt(added[used]) * rng.standard_normal(noise.shape)
-        e = (residual - (Y - Y.mean(axis=0)))[:, used] - (noise - noise.mean(axis=0))
-        return X + e @ np.linalg.solve(S, C.T)
+        S, e = V + scale * R, residual - spread
+        noise = noise if scale == 1 else np.sqrt(scale) * noise
+        if added.any():
+            used = np.isfinite(added)
+            S = (S + np.diag(added))[np.ix_(used, used)]
+            C, e, noise, added = C[:, used], e[:, used], noise[:, used], added[used]
+            if added.any():
+                noise += np.sqrt(added) * rng.standard_normal(noise.shape)
+        return X + (e - noise + _mean(noise)) @ np.linalg.solve(S, C.T)
 
-    def _observe(self, X: Array, t: int) -> Array:
+    def _predict(self, X: Array, t: int) -> tuple[Array, Array, Array]:
+        """Return the mean of the members' observations, their departures, and their covariance."""
         if callable(self._h):
-            return self._call(self._h, "h", X, t, self.n_sensors)
-        return X @ self._h[min(t, len(self._h) - 1)].T
+            Y = self._call(self._h, "h", X, t, self.n_sensors)
+        else:
+            Y = X @ self._h[min(t, len(self._h) - 1)].T
+        spread = Y - (expected := _mean(Y))
+        return expected, spread, spread.T @ spread * (self._tapers[1] / (len(X) - 1))
 
     def _call(self, function: Any, name: str, X: Array, t: int, width: int | None = None) -> Array:
         found = as_floats(function(X.copy(), t) if self._takes_step else function(X.copy()), name)
@@ -185,6 +189,8 @@ class _Judge:
     def __init__(self, d: int, rule: Rule) -> None:
         self.run, self._rule = Run.empty(1, 1, d, d), rule
         self.weights = self.run.by_sensor[forward.WEIGHT, 0, 0]
+        is_given = rule.codes[weighing.SHAPE] > weighing.AUTO
+        self._is_joint = is_given and not rule.codes[weighing.PER_SENSOR]
         self._system = System.read(d, d, F=1, H=1, Q=0, R=0, state_offset=0, sensor_offset=0)
 
     def weigh(self, y: Array, expected: Array, V: Array, R: Array, t: int) -> None:
@@ -194,14 +200,15 @@ class _Judge:
 
     def widening(self, V: Array) -> float:
         """Return what a reset multiplies the ensemble's covariance by."""
+        if not self.run.by_step.item(forward.RESET):
+            return 1.0
         return 1 + np.max(self.run.jumps[0, 0] / np.maximum(V.diagonal(), 1e-300))
 
     def verdict(self, R: Array) -> tuple[Array, Array, float]:
         """Return the residual, the noise added to each sensor, and what R was multiplied by."""
         d = len(R)
         rows = forward.rows_of(self.run.space, d, d)
-        is_joint = self._rule.codes[weighing.SHAPE] > weighing.AUTO
-        is_joint &= not (self._rule.codes[weighing.PER_SENSOR] or self.run.by_step[forward.RESET])
+        is_joint = self._is_joint and not self.run.by_step.item(forward.RESET)
         u = rows[weighing.U, 0] if is_joint else 1.0
         return rows[weighing.RESIDUAL, :d], rows[weighing.EXTRA, :d], 1 / u if u > 0 else 1.0
 
@@ -219,13 +226,12 @@ def masked_update(X: Array, e: Array, C: Array, S: Array, weight: Masked) -> tup
     return X + (mask * e) @ np.linalg.solve(S, C.T), weights
 
 
-def _covariance(A: Array, B: Array) -> Array:
-    return (A - A.mean(axis=0)).T @ (B - B.mean(axis=0)) / (len(A) - 1)
+def _mean(X: Array) -> Array:
+    return X.sum(axis=0) / len(X)  # which takes a third of the time of X.mean in a small ensemble
 
 
 def _spread(X: Array, multiple: float) -> Array:
-    mean = X.mean(axis=0)
-    return X if multiple == 1 else mean + np.sqrt(multiple) * (X - mean)
+    return X if multiple == 1 else X + (np.sqrt(multiple) - 1) * (X - _mean(X))
 
 
 def _read_root(value: Any, name: str, n: int) -> Array:

@@ -21,7 +21,7 @@ from pymc_postbayes.kalman.rules import Rule
 from pymc_postbayes.kalman.run import Run
 from pymc_postbayes.kalman.system import System, numbers
 
-_WORTH_COMPILING = 10_000  # steps, which on NumPy take about as long as compiling does
+_WORTH_COMPILING = 10_000  # steps in all calls, which on NumPy take about as long as compiling does
 
 
 class Extended(StateSpace):
@@ -77,6 +77,7 @@ class Extended(StateSpace):
         self._evaluate: Callable[..., Any] = Program.from_graph(
             self._inputs, inline(rewrite_graph(self._outputs, clone=True))
         )
+        self._steps_taken = 0
         super().__init__(F=np.eye(n), H=np.zeros((d, n)), Q=Q, R=R, m0=start, P0=P0, states=states)
 
     @cached_property
@@ -96,7 +97,8 @@ class Extended(StateSpace):
     ) -> list[System]:
         (series, steps, d), n = y.shape, self.n_states
         check_memory(series * steps * (n + d) * (n + 1), "Keeping the Jacobians", "Use online().")
-        if series * steps > _WORTH_COMPILING:
+        self._steps_taken += series * steps
+        if self._steps_taken > _WORTH_COMPILING:
             self._evaluate = self._compiled
         followed = []
         for s in range(series):

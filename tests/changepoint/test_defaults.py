@@ -25,11 +25,6 @@ def noise(rng, *columns):
     return rng.normal(size=(len(TIME), *columns))
 
 
-def rain(rng, scale):
-    is_wet = lfilter([0.8], [1, -0.6], noise(rng)) > 0.5
-    return np.round(rng.gamma(0.7, scale, len(TIME)), 1) * is_wet
-
-
 def test_level_shifts_among_spikes(rng):
     cases = [series.published_experiment(rng) for _ in range(30)] + [series.staircase(rng, 100)]
     counts = [(matches(true, found := changes(y), 9), len(found), len(true)) for y, true in cases]
@@ -51,10 +46,8 @@ UNCHANGED = {
     "sparse counts": lambda rng: rng.poisson(0.05, 500),
     "overdispersed counts": lambda rng: rng.negative_binomial(1, 0.2, 500),
     "binary": lambda rng: rng.random(500) < 0.9,
-    "lognormal": lambda rng: rng.lognormal(9, 1.5, 500),
-    "rainfall": lambda rng: rain(rng, 8),
-    "rainfall in metres": lambda rng: rain(rng, 8) / 1000,
-    "intermittent demand": lambda rng: rng.poisson(8, 500) * (rng.random(500) < 0.3),
+    **series.AMOUNTS,
+    "rainfall in metres": lambda rng: series.rainfall(rng) / 1000,
     "rounded": lambda rng: 20 + 0.1 * np.round(noise(rng) / 2),
     "steep": lambda rng: 100 * TIME + noise(rng),
     "weekly": lambda rng: WEEKEND + noise(rng),
@@ -68,7 +61,7 @@ UNCHANGED = {
 CHANGED = {
     "counts": lambda rng: rng.poisson(1 + 2 * LATE),
     "binary": lambda rng: rng.random(500) < 0.2 + 0.6 * LATE,
-    "rainfall": lambda rng: rain(rng, 8) * (1 + 99 * LATE),
+    "rainfall": lambda rng: series.rainfall(rng) * (1 + 99 * LATE),
     "switched off": lambda rng: rng.exponential(size=500) * ~LATE,
     "dropouts": lambda rng: 1e3 * (8 + 3 * LATE + noise(rng)) * (rng.random(500) > 0.05),
     "spread": lambda rng: noise(rng) * (1 + 2 * LATE),
