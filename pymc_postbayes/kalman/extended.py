@@ -65,6 +65,7 @@ class Extended(StateSpace):
     ) -> None:
         start = numbers(m0, "m0").ravel()
         n = len(start)
+        Run.check_size(1, 1, n, 1)
         x, t = self._inputs = pt.vector("x", shape=(n,), dtype="float64"), pt.lscalar("t")
         moved, seen = (_trace(g, name, x, t, takes_step) for name, g in (("f", f), ("h", h)))
         values = Program.from_graph([x, t], inline([moved, seen]))(start, np.array(0))

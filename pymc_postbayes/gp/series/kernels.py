@@ -3,7 +3,8 @@
 With S sites the state holds f at each, then f′ at each, and so on. So H picks its first S entries,
 and the transition is a small matrix T acting on blocks. Each kernel is compiled for the length of
 its tuple `size`, which is that of T, and again if it has no `space`, which means one site. The
-sizes are then constants, and the state stays in registers.
+sizes are then constants, and the state stays in registers, provided that the kernel itself takes
+its room on the stack.
 
 The smoother carries the gradient r and the curvature N of the later data's log-density in the
 state (Bryson and Frazier's form). It inverts no covariance, and gives leave-one-out predictions.

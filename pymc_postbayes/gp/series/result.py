@@ -16,7 +16,7 @@ from pymc_postbayes.gp.series import matern
 from pymc_postbayes.gp.series.grid import Grid, read_sites
 from pymc_postbayes.gp.series.kernels import RESIDUAL, VARIANCE
 from pymc_postbayes.gp.series.paths import draw_paths
-from pymc_postbayes.gp.series.process import Smoothed, Weighting, gaps_of
+from pymc_postbayes.gp.series.process import Smoothed, Weighting, check_size, gaps_of
 from pymc_postbayes.gp.series.search import Hyperparameters
 from pymc_postbayes.kalman.algebra import Array
 
@@ -172,6 +172,7 @@ class SeriesFit(Fit):
     def _with_times(self, times: Array) -> tuple[Array, Array, Array, Array]:
         """Add empty steps for new times. Return the gaps, y, its verdicts, and each time's step."""
         known = self._grid.times
+        check_size(len(known) + len(times), len(self._process.K), self._process.blocks)
         new = np.unique(times)
         where = np.searchsorted(known, new)
         is_new = known[np.minimum(where, len(known) - 1)] != new
