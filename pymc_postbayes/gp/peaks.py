@@ -14,7 +14,6 @@ _FEWEST_REJECTED, _MOST_REJECTED = 2, 24  # the kernel itself can follow a peak 
 _FEWEST_ROWS, _LEAST_SHARE = 5, 0.6  # of the rows under the bell, which must lie on it
 _FOOT, _SLACK = 0.1, 0.2  # shares of the height: where a bell ends, and how far a row may miss it
 _FLANK_ROWS = 1.5  # what a bell must explain beyond a common shift
-_LEVEL_SHARE = 0.7  # of a group's rows: if so many are shifted alike, it is a run
 _WIDTHS = np.geomspace(1 / 24, 1 / 3, 10)  # shares of the neighbourhood's radius
 _CENTRAL_ROWS = 8
 
@@ -26,9 +25,7 @@ def narrow_peaks(state: State, points: np.ndarray) -> np.ndarray:
         return found
     fewest = max(_FEWEST_ROWS, chance_size(side))
     for group in rejected_groups(points, side, max(_FEWEST_REJECTED, fewest - 4)):
-        residuals = state.residuals[group]
-        is_level = np.abs(residuals - np.median(residuals)) < 3 * np.sqrt(state.noise)
-        if len(residuals) <= _MOST_REJECTED and is_level.mean() < _LEVEL_SHARE:
+        if group.sum() <= _MOST_REJECTED:
             rows = _peak_rows(group, state, points)
             found[rows] |= len(rows) >= fewest and group[rows].sum() >= _FEWEST_REJECTED
     return found
@@ -55,13 +52,15 @@ def _peak_rows(group: np.ndarray, state: State, points: np.ndarray) -> np.ndarra
     if not 0 < slack < abs(miss):
         return near[:0]
     tops = np.quantile(heights[inside], [0.2, 0.4, 0.6, 0.8, 1], method="nearest")
-    return near[_on_bell(offsets, heights / slack, tops[:, None] / slack)]
+    return near[_on_bell(offsets, heights / slack, tops[:, None] / slack, inside)]
 
 
-def _on_bell(offsets: np.ndarray, heights: np.ndarray, tops: np.ndarray) -> np.ndarray:
+def _on_bell(
+    offsets: np.ndarray, heights: np.ndarray, tops: np.ndarray, inside: np.ndarray
+) -> np.ndarray:
     """Mark the rows within 1 of the best bell, if it explains most rows under it and no shift does.
 
-    The rows are in order of their `offsets`, which are at most 1 long.
+    The rows are in order of their `offsets`, which are at most 1 long. `inside` is the group.
     """
 
     def misses(curves: np.ndarray | float) -> np.ndarray:
@@ -72,8 +71,8 @@ def _on_bell(offsets: np.ndarray, heights: np.ndarray, tops: np.ndarray) -> np.n
     shapes = np.exp(-cdist(centres, offsets, "sqeuclidean") / (2 * _WIDTHS[:, None, None] ** 2))
     bells = (tops[..., None, None] * shapes).reshape(-1, len(heights))
     bell = bells[misses(bells).sum(axis=1).argmin()]
-    shifted = np.minimum(misses(tops), misses(0.0)).sum(axis=1).min()
     under = bell > _FOOT * bell.max()
-    on = under & (misses(bell) < 1)
-    is_peak = misses(bell).sum() < shifted - _FLANK_ROWS and on.sum() >= _LEAST_SHARE * under.sum()
-    return on & is_peak
+    on, judged = under & (misses(bell) < 1), under | inside  # other outliers say nothing here
+    shifted = (np.minimum(misses(tops), misses(0.0)) @ judged).min()
+    is_peak = misses(bell) @ judged < shifted - _FLANK_ROWS
+    return on & (is_peak and on.sum() >= _LEAST_SHARE * under.sum())
