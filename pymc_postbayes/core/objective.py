@@ -171,7 +171,7 @@ class Objective:
             theta, value = solution.theta[0], solution.value[0]
             # Only a fresh Hessian vouches for convergence; an old one may belong to a far place.
             settled = solution.evaluations[0] == 1 or previous - value < 100 * tolerance
-            if (settled and (solution.converged[0] or attempt > 8)) or not np.isfinite(value):
+            if (settled and (solution.converged[0] or attempt > 3)) or not np.isfinite(value):
                 break
             previous = value
         return solution

@@ -18,7 +18,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_postbayes.graphs.calculus import ArrayFunction
 from pymc_postbayes.graphs.degree import degree
-from pymc_postbayes.graphs.program import Program
+from pymc_postbayes.graphs.program import Program, uncompiled
 from pymc_postbayes.graphs.walk import inline, is_random, rebuild, sources
 
 
@@ -87,7 +87,7 @@ class Parameters:
         if any(map(is_random, graphs)):
             # A random variable is there only for its shape, which need not be found by drawing it.
             graphs = rewrite_graph(graphs, include=("ShapeOpt", "canonicalize"), clone=True)
-        values = Program.from_graph([], inline(graphs))()
+        values = Program.from_graph([], inline(graphs), uncompiled)()
         ends = np.cumsum([value.size for value in values])
         self.blocks = [
             Block(
@@ -154,7 +154,7 @@ class Parameters:
     def at(self, graph: Variable, theta: np.ndarray) -> np.ndarray:
         """Evaluate a graph of the model's variables at one θ."""
         values = [block.value for block in self.blocks]
-        program = Program.from_graph(values, inline([self.in_values(graph)]))
+        program = Program.from_graph(values, inline([self.in_values(graph)]), uncompiled)
         return program(*(block.take(theta) for block in self.blocks))[0]
 
     def unconstrained(self, block: Block) -> Variable:

@@ -15,13 +15,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import grad, pullback, pushforward
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_postbayes.graphs.fusion import fuse
 from pymc_postbayes.graphs.program import Program, evaluate
-from pymc_postbayes.graphs.walk import inline
+from pymc_postbayes.graphs.walk import inline, vectorised
 
 # From (varying inputs, output) to (the program's further inputs, its outputs).
 type Derivation = Callable[[list[Variable], Variable], tuple[list[Variable], list[Variable]]]
@@ -183,14 +182,8 @@ def _derive(
     if batched == _UNBATCHED:
         return Program.from_graph([*fixed, *inputs], outputs)
     outputs = rewrite_graph(outputs, include=("merge",), clone=True)
-    batch = {
-        var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs[batched]
-    }
-    vectorised = vectorize_graph(outputs, batch)
-    outputs = [
-        pt.atleast_Nd(new, n=old.ndim + 1) for old, new in zip(outputs, vectorised, strict=True)
-    ]
-    return Program.from_graph([*fixed, *(batch.get(var, var) for var in inputs)], inline(outputs))
+    inputs[batched], outputs = vectorised(outputs, inputs[batched])
+    return Program.from_graph([*fixed, *inputs], outputs)
 
 
 def simplify(outputs: list[Variable]) -> list[Variable]:

@@ -1,6 +1,5 @@
 """Drawing from a random graph with NumPy, from one generator and without compiling."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,13 +10,12 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
-from pytensor.scan.op import Scan
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from scipy import special
 
-from pymc_postbayes.graphs.program import Program
+from pymc_postbayes.graphs.program import Program, uncompiled
 from pymc_postbayes.graphs.walk import inline
 
 
@@ -55,12 +53,7 @@ def resize(rv: Variable, size: Sequence[Any]) -> Variable:
 def _special(unpadded: bool, node: Apply) -> Callable[..., Sequence[Any]] | None:
     if isinstance(node.op, RandomVariable):
         return partial(_draw, node.op, unpadded)
-    if isinstance(node.op, Scan) and not node.op.info.n_mit_mot:
-        inputs = [var.type() for var in node.op.fgraph.inputs]
-        outputs = inline(node.op.fgraph.bind(inputs))
-        step = Program.from_graph(inputs, outputs, partial(_special, unpadded))
-        return partial(_scan, node.op.info, step)
-    return None
+    return uncompiled(node, partial(_special, unpadded))
 
 
 def _draw(op: RandomVariable, unpadded: bool, rng: Any, size: Any, *parameters: Any) -> Any:
@@ -105,24 +98,3 @@ def _truncated_normal(
         z = sign * special.ndtri(start + u[outside] * (end - start))
         values[outside] = mu + sigma * np.where(np.isfinite(z), z, np.where(sign < 0, low, high))
     return values
-
-
-def _scan(info: Any, step: Program, n_steps: Any, *outer: Any) -> list[Any]:
-    """Run a scan's loop in Python, which is fast enough when each step acts on many rows."""
-    taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
-    rest = deque(outer)
-    sequences, buffers, carried, _ = (
-        [rest.popleft() for _ in range(count)]
-        for count in (info.n_seqs, len(taps), info.n_untraced_sit_sot, info.n_nit_sot)
-    )
-    traces = [list(buffer[: -min(lags)]) for buffer, lags in zip(buffers, taps, strict=True)]
-    traces += [[] for _ in range(info.n_nit_sot)]
-    for t in range(int(n_steps)):
-        past = [trace[lag] for trace, lags in zip(traces, taps, strict=False) for lag in lags]
-        results = step(*(sequence[t] for sequence in sequences), *past, *carried, *rest)
-        for trace, result in zip(traces, results, strict=False):
-            trace.append(result)
-        carried = results[len(traces) : len(traces) + len(carried)]
-        if info.as_while and results[-1]:
-            break
-    return [*map(np.array, traces), *carried]

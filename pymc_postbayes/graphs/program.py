@@ -26,6 +26,12 @@ from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
 
+from pymc_postbayes.graphs.loops import is_forward_loop, run_loop, run_loops
+from pymc_postbayes.graphs.walk import inline, vectorised
+
+type Function = Callable[..., Sequence[Any]]
+type Special = Callable[[Apply], Function | None]
+
 _SHARED_STORAGE = threading.RLock()
 _SHORT_AXIS = 8
 
@@ -33,7 +39,7 @@ _SHORT_AXIS = 8
 class Step(NamedTuple):
     """A function from some registers to others, and the node that it stands for, if only one."""
 
-    function: Callable[..., Sequence[Any]]
+    function: Function
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     node: Any
@@ -53,7 +59,7 @@ class Program:
         cls,
         inputs: Sequence[Variable],
         outputs: Sequence[Variable],
-        special: Callable[[Apply], Callable[..., Sequence[Any]] | None] = lambda node: None,
+        special: Special = lambda node: None,
     ) -> "Program":
         """Translate a graph. Repeated work is merged, and shared variables are read now.
 
@@ -127,7 +133,22 @@ class Program:
 
 def evaluate(output: Variable) -> np.ndarray:
     """Return the value of a graph that has no inputs."""
-    return Program.from_graph([], [output])()[0]
+    return Program.from_graph([], [output], uncompiled)()[0]
+
+
+def uncompiled(node: Apply, special: Special | None = None) -> Function | None:
+    """Give a scan a loop in Python, for a Program that runs too seldom to repay compiling it."""
+    if not is_forward_loop(node.op):
+        return None
+    inputs = [var.type() for var in node.op.fgraph.inputs]
+    step = Program.from_graph(inputs, inline(node.op.fgraph.bind(inputs)), special or uncompiled)
+    return partial(run_loop, node.op.info, step)
+
+
+def _batch_of_loops(op: Any) -> Function:
+    inputs = [var.type() for var in op.fgraph.inputs]
+    batch, outputs = vectorised(inline(op.fgraph.bind(inputs)), inputs)
+    return partial(run_loops, op.info, Program.from_graph(batch, outputs))
 
 
 def _stored_value(var: Variable) -> Any:
@@ -185,7 +206,7 @@ _REDUCTIONS: dict[type, Any] = {
 }
 
 
-def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
+def _implementation(node: Apply) -> Function:
     op = node.op
     if isinstance(op, Elemwise):
         return _elementwise(node)
@@ -203,12 +224,15 @@ def _implementation(node: Apply) -> Callable[..., Sequence[Any]]:
     is_shared = node.nin > 2 and all(all(getattr(x, "broadcastable", ())) for x in node.inputs[2:])
     if isinstance(op, Blockwise) and isinstance(op.core_op, IncSubtensor) and is_shared:
         return partial(_add_in_batch, op.core_op)
+    is_loops = isinstance(op, Blockwise) and is_forward_loop(op.core_op)
+    if is_loops and node.inputs[0].type.shape == (1,) and not op.core_op.info.as_while:
+        return _batch_of_loops(op.core_op)
     if isinstance(op, Blockwise) and isinstance(op.core_op, SolveTriangular):
         return partial(_solve_triangular, op.core_op, _through_pytensor(node))
     return _through_pytensor(node)
 
 
-def _elementwise(node: Apply) -> Callable[..., Sequence[Any]]:
+def _elementwise(node: Apply) -> Function:
     scalar_op, dtype = node.op.scalar_op, node.outputs[0].dtype
     # PyTensor gives log(3) half precision, because 3 fits in one byte.
     dtype = "float64" if dtype.startswith("float") else dtype
@@ -242,7 +266,7 @@ def _matmul(left: np.ndarray, right: np.ndarray) -> Sequence[np.ndarray]:
 
 
 def _solve_triangular(
-    op: SolveTriangular, one_by_one: Callable[..., Sequence[Any]], a: np.ndarray, b: np.ndarray
+    op: SolveTriangular, one_by_one: Function, a: np.ndarray, b: np.ndarray
 ) -> Sequence[np.ndarray]:
     """Solve many small systems, such as one for each row, by substituting in all at once."""
     size, rhs = a.shape[-1], b[..., None] if op.b_ndim == 1 else b
@@ -257,7 +281,7 @@ def _solve_triangular(
     return (x[..., 0] if op.b_ndim == 1 else x,)
 
 
-def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:
+def _through_pytensor(node: Apply) -> Function:
     def perform(*arguments: Any) -> Sequence[Any]:
         storage: list[list[Any]] = [[None] for _ in node.outputs]
         node.op.perform(node, [_as_array(x) for x in arguments], storage)
@@ -273,7 +297,7 @@ def _through_pytensor(node: Apply) -> Callable[..., Sequence[Any]]:
     return partial(_alone, pytensor.function(inputs, outputs, on_unused_input="ignore"))
 
 
-def _alone(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+def _alone(function: Function, *arguments: Any) -> Sequence[Any]:
     """Call a function that keeps its arrays in storage of its own, which threads would corrupt."""
     with _SHARED_STORAGE:
         return function(*map(_as_array, arguments))

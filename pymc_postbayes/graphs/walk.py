@@ -9,8 +9,10 @@ from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Prod, Sum
 from pytensor.tensor.random.type import RandomType
@@ -107,6 +109,12 @@ def inline(
     def rule(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
         if isinstance(node.op, OpFromGraph) and expands(node.op):
             return inline(node.op.fgraph.bind(inputs), inputs, reductions)
+        core = node.op.core_op if isinstance(node.op, Blockwise) else None
+        if isinstance(core, OpFromGraph) and expands(core):
+            single = [var.type() for var in core.fgraph.inputs]
+            inner = inline(core.fgraph.bind(single), single, reductions)
+            batched = vectorize_graph(inner, dict(zip(single, inputs, strict=True)))
+            return [pt.atleast_Nd(x, n=y.ndim) for x, y in zip(batched, node.outputs, strict=True)]
         if isinstance(node.op, CheckParameterValue) and node.op.can_be_replaced_by_ninf:
             return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
         if isinstance(node.op, Shape) and None not in inputs[0].type.shape:
@@ -120,6 +128,16 @@ def inline(
         return None
 
     return rebuild(outputs, {}, rule, blockers)
+
+
+def vectorised(
+    outputs: Sequence[Variable], inputs: Sequence[Variable]
+) -> tuple[list[Variable], list[Variable]]:
+    """Return new inputs and outputs that each have a first axis for a batch."""
+    batch = [pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs]
+    found = vectorize_graph(outputs, dict(zip(inputs, batch, strict=True)))
+    padded = [pt.atleast_Nd(new, n=old.ndim + 1) for old, new in zip(outputs, found, strict=True)]
+    return batch, inline(padded)
 
 
 def _product(x: Variable, axes: Sequence[int] | None) -> Variable:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -113,15 +114,16 @@ def sample(
         attrs["sampling_time"] = time.perf_counter() - began
         return result.complete(tree, label, np.median(theta, axis=0), rng, **attrs)
 
-    if method != "mcmc":
+    if method == "analytic":
         try:
-            theta = draw_exactly(posterior, chains * draws, rng, only_if_quick=takes_chains)
+            return finish(draw_exactly(posterior, chains * draws, rng), "analytic", {})
         except NotAnalytic as reason:
-            if method == "analytic":
-                raise ValueError(
-                    f'The posterior has no exact sampler: {reason}. Use method="auto".'
-                ) from None
-        else:
+            raise ValueError(
+                f'The posterior has no exact sampler: {reason}. Use method="auto".'
+            ) from None
+    if method == "auto":
+        with suppress(NotAnalytic):
+            theta = draw_exactly(posterior, chains * draws, rng, only_if_quick=takes_chains)
             return finish(theta, "analytic", {})
     if takes_chains and (found := run_chains(posterior, chains, draws, rng)):
         return finish(found.theta, "mcmc", found.stats, thinning=found.thinning)

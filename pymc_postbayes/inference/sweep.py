@@ -6,7 +6,9 @@ import numpy as np
 
 from pymc_postbayes.core.objective import Objective, Quadratic
 from pymc_postbayes.core.parameters import positions
+from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import batches
+from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.inference.series import tabulated
 
 
@@ -43,14 +45,13 @@ def gradients_at(objective: Objective, theta: np.ndarray) -> np.ndarray:
     return priors.value_and_gradient(theta)[1] + np.concatenate(slopes)
 
 
+def row_entries(objective: Objective, term: DataTerm, rows: Rows) -> int:
+    """Return about how many numbers a loss works on at one θ, now that its tied rows are merged."""
+    return max(rows.n_entries(term) * objective.row_weights(term, rows).shape[1] // term.n_rows, 1)
+
+
 def _split(objective: Objective, theta: np.ndarray) -> tuple[Objective, Objective, list]:
     """Take the priors at all points at once, and the rows in batches that stay in the cache."""
-    entries = max(
-        (
-            rows.n_entries(term) * objective.row_weights(term, rows).shape[1] // term.n_rows
-            for term, rows in objective.losses
-        ),
-        default=1,
-    )
+    entries = max((row_entries(objective, *loss) for loss in objective.losses), default=1)
     losses = replace(objective, log_priors=(), quadratics=())
-    return replace(objective, losses=()), losses, batches(theta, max(entries, 1))
+    return replace(objective, losses=()), losses, batches(theta, entries)

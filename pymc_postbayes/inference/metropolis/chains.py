@@ -4,17 +4,19 @@ Proposals do not depend on the chain's state, so all of them are scored at once.
 weights also say beforehand how well the chains will mix, and so how much to thin them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.minimise import inverse_root
-from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.inference.metropolis.conditional import Conditional
 from pymc_postbayes.inference.metropolis.mixture import Mixture
+from pymc_postbayes.inference.metropolis.surface import emulated
 from pymc_postbayes.inference.sweep import quickened, values_at
 
 _MAX_SIZE, _MAX_SCALES = 600, 12
@@ -36,6 +38,8 @@ class Chains:
 
 @dataclass(frozen=True)
 class _Batch:
+    drawn: np.ndarray
+    """What the mixture drew, from which θ was made."""
     theta: np.ndarray
     log_density: np.ndarray
     log_weight: np.ndarray
@@ -58,32 +62,32 @@ class _Batch:
 class _Proposal:
     """A `mixture` for θ, or for the latent effects' scales if there is a `conditional`."""
 
-    objective: Objective
+    energy: Callable[[np.ndarray], np.ndarray]
     mixture: Mixture
     conditional: Conditional | None = None
 
     def draw(self, count: int, rng: np.random.Generator) -> _Batch:
-        theta, log_proposal = self.mixture.draw(count, rng)
+        drawn, log_proposal = self.mixture.draw(count, rng)
+        theta = drawn
         if self.conditional is not None:
-            theta, log_conditional = self.conditional.draw(theta, rng)
-            log_proposal += log_conditional
-        log_density = -values_at(self.objective, theta)
-        log_weight = log_density - log_proposal
-        return _Batch(theta, log_density, np.where(np.isfinite(log_weight), log_weight, -np.inf))
+            theta, log_change = self.conditional.draw(drawn, rng)
+            log_proposal += log_change
+        log_density = -self.energy(theta)
+        log_weight = np.nan_to_num(log_density - log_proposal, False, -np.inf, -np.inf, -np.inf)
+        return _Batch(drawn, theta, log_density, log_weight)
 
     def adapted(self, batch: _Batch, rng: np.random.Generator) -> Self:
         # Capping the largest weights keeps a poor start from collapsing onto a few draws.
         cap = np.sort(batch.log_weight)[-10 if batch.efficiency > 0.1 else -40]
         usable = np.isfinite(batch.log_weight)
         weights = np.exp(np.minimum(batch.log_weight[usable] - cap, 0))
-        x, conditional = batch.theta[usable], self.conditional
+        x, conditional = batch.drawn[usable], self.conditional
         if conditional is not None:
-            x = x[:, conditional.outer]
-            conditional = conditional.refined(x, weights > 0.01, rng)
+            conditional = conditional.refined(batch.theta[usable], weights > 0.01, rng)
         mixture = self.mixture.refitted(x, weights, rng)
         if batch.efficiency < 0.5:  # draws that missed part of the mass understate its spread
             mixture = replace(mixture, factor=mixture.factor * (1 + 0.5 / x.shape[1]))
-        return type(self)(self.objective, mixture, conditional)
+        return type(self)(self.energy, mixture, conditional)
 
 
 @np.errstate(all="ignore")  # a remote proposal may overflow, and is then never accepted
@@ -119,12 +123,12 @@ def _first_proposal(posterior: Posterior) -> _Proposal | None:
     factor[inner] = inverse_root(objective.hessian(mode)[np.ix_(inner, inner)])
     objective = quickened(objective, mode, factor)
     if not len(outer):
-        return _Proposal(objective, Mixture.gaussian(mode, factor))
+        return _Proposal(emulated(objective, mode, factor), Mixture.gaussian(mode, factor))
     conditional = Conditional.around(objective, mode, outer)
     if conditional is None:
         return None
-    mixture = Mixture.gaussian(conditional.centre, np.diag(conditional.sds))
-    return _Proposal(objective, mixture, conditional)
+    mixture = Mixture.gaussian(np.zeros(len(outer)), np.eye(len(outer)))
+    return _Proposal(partial(values_at, objective), mixture, conditional)
 
 
 def _adapt(

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import interpolate, spatial
+from scipy import interpolate, spatial, special
 
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
@@ -21,6 +21,7 @@ from pymc_postbayes.inference.sweep import gradients_at
 _FIRST_STEP = 0.3  # scales are on a log or logit axis
 _CLOSEST = 0.5  # sds of φ between nodes
 _NEGLIGIBLE = 7.0  # nats below the best node
+_VAGUE, _KNEE = 0.45, 1.5  # the sd of φ at which the stretch is full, and the sds where it begins
 _SKEW_DRAWS = 100
 
 
@@ -65,19 +66,25 @@ class Conditional:
         is_sound = all(np.isfinite(node.log_mass) for node in nodes)
         return replace(self, nodes=nodes, sds=sds) if is_sound else None
 
-    @property
-    def centre(self) -> np.ndarray:
-        return self.nodes[0].theta[self.outer]
+    def draw(self, u: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Turn rows of roughly standard normals into φ, and draw the rest of θ.
 
-    def draw(self, scales: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return a draw of θ for each row of `scales`, and its log-density given them."""
+        Return θ, and what this adds to the log-density of u. A scale that may be zero has an
+        exponential lower tail in φ, so the wider a scale's peak, the more that side is stretched.
+        """
+        bend, knee = np.minimum(self.sds / _VAGUE, 1) ** 2, u + _KNEE
+        lower = special.log_ndtr(knee)
+        scales = self.nodes[0].theta[self.outer] + self.sds * u + bend * lower
+        slopes = self.sds + bend * np.exp(-(knee**2) / 2 - lower) / np.sqrt(2 * np.pi)
+
         freedom = 4 * len(self.inner) + 8
-        z = as_student(rng.standard_normal((len(scales), len(self.inner))), freedom, rng)
+        z = as_student(rng.standard_normal((len(u), len(self.inner))), freedom, rng)
         theta, log_volume, _ = self._transport(scales, z)
-        return theta, student_log_density(z, freedom) - log_volume
+        return theta, student_log_density(z, freedom) - log_volume - np.log(slopes).sum(axis=1)
 
-    def refined(self, scales: np.ndarray, matter: np.ndarray, rng: np.random.Generator) -> Self:
-        """Add nodes among values of φ that `matter` or may, and move the shift to the mean."""
+    def refined(self, drawn: np.ndarray, matter: np.ndarray, rng: np.random.Generator) -> Self:
+        """Add nodes at draws of θ that `matter` or may, and move the shift to the mean."""
+        scales = drawn[:, self.outer]
         distances = spatial.distance.cdist(scales / self.sds, self._places)
         masses = np.array([node.log_mass for node in self.nodes])
         # Where the approximation is poor the draws get little weight, so the nodes speak too.
