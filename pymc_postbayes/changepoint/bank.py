@@ -63,8 +63,8 @@ def prime(bank: Bank, column: int, z: np.ndarray, scale: np.ndarray, ahead: bool
     count = scale[0] + scale[1] * middle(near) if whole else -1.0
     block, past, amount = bank.slots[column, 0], bank.history[column], near + scale[0] / scale[1]
     step, bend, _, _ = history.scales(past)
-    # The first segment has firmer priors than later ones, or an early spike would end it.
     typical = middle(amount[amount > 0]) if middle(amount) > 0 else middle(amount)
+    # The first segment has firmer priors than later ones, or an early spike would end it.
     _begin(block, past[history.LAST], step, bend, 6.0, 0.25, count, typical, -1)
     bank.slots[column, 1:] = block
 
@@ -117,9 +117,8 @@ def _absorb(
     jump = z - past[history.LAST]
     history.refine(past, jump)
     step, bend, floor, cap = history.scales(past)
-    count, again = past[history.ORIGIN] + past[history.UNIT] * z, cauchy(jump, 1.5 * step)
-    unit = past[history.UNIT]
-    amount = z + past[history.ORIGIN] / unit
+    origin, unit = past[history.ORIGIN], past[history.UNIT]
+    count, amount, again = origin + unit * z, z + origin / unit, cauchy(jump, 1.5 * step)
     # A zero must count for as much as it does under the laws of counts and the Gaussian kinds.
     root, peak = amounts.root_of(amount), 1 / history.resolution(past)
     atom = max(unit, peak) * (amount == 0)
