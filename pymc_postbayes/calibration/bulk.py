@@ -51,7 +51,7 @@ class BulkSearch:
             if judge.term.varies_by_row(predictor)
         )
         if is_linear:
-            best = self._fit(theta, self._keeps(self.parameters.probe), 100)
+            [best] = self._fit(theta[None], self._keeps(self.parameters.probe), 100)
         else:
             best = self._best(list(self._trials(theta)))
         return best.theta, best.keeps
@@ -70,8 +70,7 @@ class BulkSearch:
             selections[CUTOFF] = strict
         for cutoff, keeps in selections.items():
             reached: list[np.ndarray] = []
-            for start in starts:
-                fit = self._fit(start, keeps)
+            for fit in self._fit(starts, keeps):
                 losses = np.concatenate(self._row_losses(fit.theta))
                 # From a fit that an earlier start has reached, the rest would go the same way.
                 if any(np.mean(np.abs(losses - other) > _SAME_FIT) < 0.1 for other in reached):
@@ -96,28 +95,34 @@ class BulkSearch:
                 is_tied = np.bincount(inverse, judge.term.counts)[inverse] > 1
                 rows = np.where(is_tied & (rows < typical - _OUTLIER_COST / 2), ceiling, rows)
             scores += np.minimum(rows, ceiling) @ judge.term.counts
-        return fits[np.argmin(np.nan_to_num(scores, nan=np.inf))]
+        return fits[int(np.argmin(np.nan_to_num(scores, nan=np.inf)))]
 
     def _keeps(self, linearised_at: np.ndarray | None, cutoff: float | None = None) -> Keeps:
         return [bulk_rows(judge, linearised_at, self._latent, cutoff) for judge in self.judges]
 
     def _refit(self, fit: _Fit, keeps: Keeps) -> _Fit:
-        return fit if fit.is_final and _agree(keeps, fit.keeps) else self._fit(fit.theta, keeps)
+        if fit.is_final and _agree(keeps, fit.keeps):
+            return fit
+        return self._fit(fit.theta[None], keeps)[0]
 
-    def _fit(self, theta: np.ndarray, keeps: Keeps, attempts: int = _TRIAL_ATTEMPTS) -> _Fit:
-        judges, moving = self.judges, self._moving
-        for judge, keep in zip(judges, keeps, strict=True):
+    def _fit(self, starts: np.ndarray, keeps: Keeps, attempts: int = _TRIAL_ATTEMPTS) -> list[_Fit]:
+        for judge, keep in zip(self.judges, keeps, strict=True):
             judge.keep = keep
-        if all(judge.density.normalised for judge in judges):
-            found = fit_to_kept(self.rest, judges, theta).descend(theta, moving, 1e-3, attempts)
-            return _Fit(found.theta[0], keeps, is_final=True)
-        # Score matching takes its units from the fit, so it is repeated until they settle.
+        if not all(judge.density.normalised for judge in self.judges):
+            return [_Fit(self._match_scores(start), keeps, is_final=False) for start in starts]
+        objective = fit_to_kept(self.rest, self.judges, starts[0])
+        found = objective.descend(starts, self._moving, 1e-3, attempts)
+        return [_Fit(theta, keeps, is_final=True) for theta in found.theta]
+
+    def _match_scores(self, theta: np.ndarray) -> np.ndarray:
+        """Fit by score matching, which takes its units from the fit, until those settle."""
+        is_discrete = all(judge.term.discrete for judge in self.judges)
         for repeat in range(4):
-            objective = fit_to_kept(self.rest, judges, theta, is_rough=not repeat)
-            before, theta = theta, objective.descend(theta, moving, 0.01).theta[0]
-            if all(judge.term.discrete for judge in judges) or np.allclose(before, theta, 0.01, 0):
+            objective = fit_to_kept(self.rest, self.judges, theta, is_rough=not repeat)
+            before, theta = theta, objective.descend(theta, self._moving, 0.01).theta[0]
+            if is_discrete or np.allclose(before, theta, 0.01, 0):
                 break
-        return _Fit(theta, keeps, is_final=False)
+        return theta
 
     def _row_losses(self, theta: np.ndarray) -> list[np.ndarray]:
         """Return each row's negative log-density, or roughly that where it has no normaliser."""

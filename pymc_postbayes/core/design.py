@@ -29,7 +29,7 @@ def regressors(
             continue
         width = predictor.size // term.n_rows
         rows = slice(component, None, width) if width == term.event_size else slice(0, None, width)
-        n_fixed = np.isin(predictor.index, positions(latent), invert=True).sum()
+        n_fixed = len(np.setdiff1d(predictor.index, positions(latent)))
         check_memory(
             _COPIES * predictor.size * n_fixed,
             f"The design of '{term.name}', with {n_fixed:,} coefficients,",

@@ -29,7 +29,7 @@ def as_datatree(
     """
     posterior = dict_to_dataset(
         in_chains(draws, chains),
-        coords=coords,
+        coords=dict(coords or {}),
         dims={name: list(names) for name, names in (dims or {}).items()},
         sample_dims=["chain", "draw"],
         attrs={"inference_method": "analytic", "pymc_postbayes_version": __version__}

@@ -40,19 +40,24 @@ def minimise(
     """Run BFGS on each row of `start`, with one batched evaluation for each step of all of them.
 
     The search moves along the columns of `factor`, whose outer product should be near the inverse
-    Hessian. It ends when a Newton step would gain under ``tolerance / 2``: for an objective in
+    Hessian; a stack gives each problem its own. It ends when a Newton step would gain under ``tolerance / 2``: for an objective in
     nats, ``sqrt(tolerance)`` posterior sds from the minimum. The line search asks only for the weak
     Wolfe conditions, under which BFGS also converges on a loss with kinks. If the loss
     `is_smooth`, a last step is trusted to shrink the error as much as all steps so far have.
     """
-    n_problems, size = len(start), factor.shape[1]
+    n_problems, size = len(start), factor.shape[-1]
+
+    def times(rows: np.ndarray, matrix: np.ndarray, which: np.ndarray) -> np.ndarray:
+        return rows @ matrix if matrix.ndim == 2 else (rows[:, None] @ matrix[which])[:, 0]
+
     theta = start.astype(float)
     value, gradient = evaluate(theta, np.arange(n_problems))
     result = Solution(theta, np.array(value), np.zeros(n_problems, bool), np.ones(n_problems, int))
 
     shrinkage = 1.0
     with np.errstate(all="ignore"):
-        state = _Search(np.arange(n_problems), theta.copy(), value, gradient @ factor, size)
+        which = np.arange(n_problems)
+        state = _Search(which, theta.copy(), value, times(gradient, factor, which), size)
         for evaluations in range(1, max_evaluations + 1):
             if is_smooth and evaluations > 1:
                 worst = np.fmax.reduce(state.slope / state.last_slope, initial=0.01)
@@ -67,16 +72,18 @@ def minimise(
                     np.vecdot(state.direction, state.direction) < 1e4 * tolerance
                 )
                 last_step = np.where(is_safe[done, None], state.direction[done], 0)
-                result.theta[which] = state.theta[done] + last_step @ factor.T
+                result.theta[which] = state.theta[done] + times(last_step, factor.mT, which)
                 result.value[which] = state.value[done]
                 result.converged[which] = converged[done]
                 result.evaluations[which] = evaluations
                 if done.all():
                     break
                 state.keep(~done)
-            trial = state.theta + (state.length[:, None] * state.direction) @ factor.T
+            trial = state.theta + times(
+                state.length[:, None] * state.direction, factor.mT, state.which
+            )
             value, gradient = evaluate(trial, state.which)
-            state.advance(trial, value, gradient @ factor)
+            state.advance(trial, value, times(gradient, factor, state.which))
     return result
 
 

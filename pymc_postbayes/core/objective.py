@@ -157,24 +157,30 @@ class Objective:
         tolerance: float = 1e-8,
         attempts: int = 100,
     ) -> Solution:
-        """Minimise over the positions `moving` by Newton steps, from any distance."""
-        moving = np.arange(len(theta)) if moving is None else moving
-        theta, previous = self._finite_near(theta, moving), np.inf
+        """Minimise over the positions `moving` by Newton steps, from one start or several."""
+        size = theta.shape[-1]
+        moving = np.arange(size) if moving is None else moving
+        starts = np.array([self._finite_near(start, moving) for start in np.atleast_2d(theta)])
+        pending = np.arange(len(starts))
+        found = Solution(starts, np.full(len(starts), np.inf), pending < 0, 0 * pending)
         for attempt in range(attempts):
-            factor = np.zeros((len(theta), len(moving)))
-            if len(moving):
-                factor[moving] = inverse_root(self.hessian(theta)[np.ix_(moving, moving)])
+            factors = np.zeros((len(pending), size, len(moving)))
+            for factor, start in zip(factors, found.theta[pending], strict=True):
+                if len(moving):
+                    factor[moving] = inverse_root(self.hessian(start)[np.ix_(moving, moving)])
             budget = 8 + min(attempt**2, 200)
-            solution = self.minimise(
-                theta[None], factor, tolerance=tolerance, max_evaluations=budget
+            step = self.minimise(
+                found.theta[pending], factors, tolerance=tolerance, max_evaluations=budget
             )
-            theta, value = solution.theta[0], solution.value[0]
+            with np.errstate(invalid="ignore"):
+                has_stalled = found.value[pending] - step.value < 100 * tolerance
+            found.take(pending, step, pending >= 0)
             # Only a fresh Hessian vouches for convergence; an old one may belong to a far place.
-            settled = solution.evaluations[0] == 1 or previous - value < 100 * tolerance
-            if (settled and (solution.converged[0] or attempt > 3)) or not np.isfinite(value):
+            is_done = ((step.evaluations == 1) | has_stalled) & (step.converged | (attempt > 3))
+            pending = pending[~is_done & np.isfinite(step.value)]
+            if not len(pending):
                 break
-            previous = value
-        return solution
+        return found
 
     def components(self, blocks: Sequence[Block]) -> list[tuple[list[Block], "Objective"]]:
         """Split into objectives in disjoint sets of the variables, which are then independent."""

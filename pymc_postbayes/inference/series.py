@@ -6,6 +6,7 @@ on θ through one number. Outside the range, the loss itself is evaluated.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from numpy.polynomial import chebyshev, polynomial
@@ -36,7 +37,9 @@ def tabulated(rows: Rows, counts: np.ndarray, mode: np.ndarray, factor: np.ndarr
     )
     lead = max(rows.predictors, key=lambda each: each.size)
     mix = _mix(rows, lead, trials[:_CHECKS])
-    origin, *positions = (sum(map(np.multiply, mix, at.values()))[0] for at in (centre, *trials))
+    origin, *positions = (
+        reduce(np.add, map(np.multiply, mix, at.values()))[0] for at in (centre, *trials)
+    )
     spread = np.sqrt(sum((x - origin) ** 2 for x in positions) / _TRIALS) + 1e-100
 
     radius = _REACHES[0] * spread

@@ -135,11 +135,22 @@ def _integrate_rows(integrand: Variable, reference: Reference) -> Variable:
         z = np.resize(grid, shape)
         spans = span * (np.arange(z.size) < len(grid)).reshape(shape)
     else:
-        z, spans = np.repeat(grid[:, None], n_rows, axis=1), np.full((len(grid), n_rows), span)
+        z = np.repeat(grid[:, None], n_rows, axis=1)
+        stride = 1 if density.term.discrete else _coarsest_stride(density.log_q_at(z, profile.at))
+        z, spans = z[::stride], np.full(z[::stride].shape, span * stride)
     z, spans = usable_nodes(profile, z, spans)
     nodes = pt.specify_shape(pt.constant(density.support.from_real(z)), z.shape)
     parts = spans * vectorize_graph(integrand, {density.term.y: nodes})
     return parts.sum() if density.is_identical else parts.sum(axis=0)
+
+
+def _coarsest_stride(log_heights: np.ndarray) -> int:
+    """Return how far a grid can be thinned before any row's integral of p² notices."""
+    heights = np.exp(2 * (log_heights - log_heights.max(axis=0)))
+    for stride in (8, 6, 4, 3, 2):
+        if np.allclose(stride * heights[::stride].sum(axis=0), heights.sum(axis=0), 1e-4, 0):
+            return stride
+    return 1
 
 
 def require_normalised(density: Density) -> None:

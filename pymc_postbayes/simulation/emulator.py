@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from math import comb
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,14 +9,11 @@ from pytensor.graph.basic import Variable
 from scipy import special, stats
 
 from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.monomials import n_terms
 from pymc_postbayes.core.rows import Column
 from pymc_postbayes.simulation.replicates import SimulatedTerm
 
 MAX_DEGREE = 4
-
-
-def n_terms(size: int, degree: int) -> int:
-    return comb(size + degree, degree)
 
 
 def design(theta: np.ndarray, factor: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:

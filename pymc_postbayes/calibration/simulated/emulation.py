@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 
 from pymc_postbayes.calibration.simulated.estimate import Estimate, SimulatedBound
 from pymc_postbayes.simulation.comparisons import SPREAD, Columns, Pooled
-from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design, n_terms
+from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design
 
 # Errors of a parameter's centre, in posterior sds. The first adds 4% to its variance.
 _TARGET_ERROR, _NOTABLE_ERROR = 0.2, 0.4

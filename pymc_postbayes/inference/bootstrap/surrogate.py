@@ -7,61 +7,20 @@ its minimum is within the tolerance of the true one. Beyond that, it is only a s
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations_with_replacement
 
 import numpy as np
 from scipy import linalg
 
 from pymc_postbayes.core.minimise import Evaluate
+from pymc_postbayes.core.monomials import Monomials, n_terms
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.rows import PairedRows
 from pymc_postbayes.inference.bootstrap.problem import Batch, Problem
-from pymc_postbayes.simulation.emulator import design, n_terms
+from pymc_postbayes.simulation.emulator import design
 
 _MAX_DEGREE, _MAX_TERMS, _MAX_CHEAP_TERMS = 6, 500, 250
 _MAX_COEFFICIENTS = 1.5e7
 _SPREAD = 1.25  # of the points that are fitted, in sds of the draws
-
-
-@dataclass(frozen=True)
-class Monomials:
-    """All products of up to `degree` of `size` variables, in order of their degree."""
-
-    size: int
-    degree: int
-
-    @cached_property
-    def _numbers(self) -> dict[tuple[int, ...], int]:
-        products = (
-            picks
-            for k in range(self.degree + 1)
-            for picks in combinations_with_replacement(range(self.size), k)
-        )
-        return {picks: number for number, picks in enumerate(products)}
-
-    @cached_property
-    def _factors(self) -> np.ndarray:
-        """Each one after the first is an earlier one times a variable."""
-        return np.array([(self._numbers[x[:-1]], x[-1]) for x in self._numbers if x]).T
-
-    @cached_property
-    def derivatives(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each variable and each monomial of a lower degree: their product, and its power."""
-        lower = [picks for picks in self._numbers if len(picks) < self.degree]
-        table = [
-            [(self._numbers[tuple(sorted((*picks, k)))], picks.count(k) + 1) for picks in lower]
-            for k in range(self.size)
-        ]
-        products, powers = np.moveaxis(np.array(table), 2, 0)
-        return products, powers
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        values, variables = np.ones((len(self._numbers), len(points))), points.T.copy()
-        for k in range(self.degree):
-            start, end = n_terms(self.size, k), n_terms(self.size, k + 1)
-            earlier, last = self._factors[:, start - 1 : end - 1]
-            values[start:end] = values[earlier] * variables[last]
-        return values.T
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ class Conditional:
         # Where the approximation is poor the draws get little weight, so the nodes speak too.
         is_near_mass = masses[distances.argmin(axis=1)] > masses.max() - _NEGLIGIBLE
         gaps = distances.min(axis=1)
-        gaps, chosen = gaps * (matter | (is_near_mass & (gaps < 3))), []
+        gaps *= matter | (is_near_mass & (gaps < 3))
+        chosen: list[np.ndarray] = []
         while len(chosen) < 4 + 4 * len(self.outer) and gaps.max() > _CLOSEST:
             chosen.append(scales[gaps.argmax()])
             gaps = np.minimum(gaps, np.linalg.norm((scales - chosen[-1]) / self.sds, axis=1))

@@ -6,12 +6,11 @@ A hundred or so gradients then stand in for thousands of evaluations, whatever t
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from math import comb
 
 import numpy as np
 from scipy import linalg, special
 
+from pymc_postbayes.core.monomials import Monomials, n_terms
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.inference.sweep import gradients_at, row_entries, values_at
 
@@ -27,7 +26,7 @@ def emulated(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function for the objective's values, by a polynomial where that pays and holds."""
     size, exact = len(mode), partial(values_at, objective)
-    degree = next((d for d in _DEGREES if comb(size + d, d) <= _MAX_TERMS), None)
+    degree = next((d for d in _DEGREES if n_terms(size, d) <= _MAX_TERMS), None)
     cost = sum(
         row_entries(objective, term, rows) * (_UNTABULATED_COST if rows.columns else 1)
         for term, rows in objective.losses
@@ -35,44 +34,30 @@ def emulated(
     if degree is None or cost < _LEAST_COST:
         return exact
 
-    rng, powers = np.random.default_rng(0), _powers(size, degree)
+    rng, monomials = np.random.default_rng(0), Monomials(size, degree)
     factor = factor * np.sqrt(special.chdtri(size, _BALL_TAIL))
-    z = rng.standard_normal((_CHECKS + 3 * len(powers) // size + 10, size))
+    z = rng.standard_normal((_CHECKS + 3 * n_terms(size, degree) // size + 10, size))
     z *= (rng.uniform(0.2, 1, len(z)) ** 0.5 / np.linalg.norm(z, axis=1))[:, None]
     checks, z = np.split(z, [_CHECKS])
     losses = replace(objective, log_priors=(), quadratics=())
     slopes = gradients_at(losses, mode + z @ factor.T) @ factor
     if not np.isfinite(slopes).all():
         return exact
-    lowered = [np.maximum(powers - unit, 0) for unit in np.eye(size, dtype=int)]
-    design = np.vstack([powers[:, k] * _monomials(z, each) for k, each in enumerate(lowered)])
-    coefficients = linalg.lstsq(design, slopes.T.ravel(), lapack_driver="gelsy")[0]
-    errors = values_at(losses, mode + checks @ factor.T) - _monomials(checks, powers) @ coefficients
+    design, lower = np.zeros((size, len(z), n_terms(size, degree))), Monomials(size, degree - 1)(z)
+    for part, products, powers in zip(design, *monomials.derivatives, strict=True):
+        part[:, products] = powers * lower
+    coefficients = linalg.lstsq(np.vstack(design), slopes.T.ravel(), lapack_driver="gelsy")[0]
+    errors = values_at(losses, mode + checks @ factor.T) - monomials(checks) @ coefficients
     if not errors.std() < _TOLERANCE:
         return exact
 
     def values(theta: np.ndarray) -> np.ndarray:
         z = np.linalg.solve(factor, (theta - mode).T).T
         parts = np.array_split(z, 1 + len(z) // 200)
-        found = np.concatenate([_monomials(part, powers) @ coefficients for part in parts])
+        found = np.concatenate([monomials(part) @ coefficients for part in parts])
         found += errors.mean() + replace(objective, losses=()).value(theta)
         if (is_outside := np.vecdot(z, z) > 1).any():
             found[is_outside] = exact(theta[is_outside])
         return found
 
     return values
-
-
-def _powers(size: int, degree: int) -> np.ndarray:
-    """Return the exponents of every monomial but the constant, one to a row."""
-    found: list[tuple[int, ...]] = [()]
-    for _ in range(size):
-        found = [
-            (*old, k) for old, k in product(found, range(degree + 1)) if sum(old) + k <= degree
-        ]
-    return np.array(found[1:])
-
-
-def _monomials(z: np.ndarray, powers: np.ndarray) -> np.ndarray:
-    table = z.T[:, None] ** np.arange(powers.max() + 1)[:, None]
-    return np.prod([column[own] for column, own in zip(table, powers.T, strict=True)], axis=0).T
