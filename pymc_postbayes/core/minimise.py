@@ -40,10 +40,11 @@ def minimise(
     """Run BFGS on each row of `start`, with one batched evaluation for each step of all of them.
 
     The search moves along the columns of `factor`, whose outer product should be near the inverse
-    Hessian; a stack gives each problem its own. It ends when a Newton step would gain under ``tolerance / 2``: for an objective in
-    nats, ``sqrt(tolerance)`` posterior sds from the minimum. The line search asks only for the weak
-    Wolfe conditions, under which BFGS also converges on a loss with kinks. If the loss
-    `is_smooth`, a last step is trusted to shrink the error as much as all steps so far have.
+    Hessian; a stack gives each problem its own. It ends when a Newton step would gain under
+    ``tolerance / 2``: for an objective in nats, ``sqrt(tolerance)`` posterior sds from the minimum.
+    The line search asks only for the weak Wolfe conditions, under which BFGS also converges on a
+    loss with kinks. If the loss `is_smooth`, a last step is trusted to shrink the error as much as
+    all steps so far have.
     """
     n_problems, size = len(start), factor.shape[-1]
 

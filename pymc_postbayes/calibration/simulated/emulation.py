@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_postbayes.calibration.simulated.estimate import Estimate, SimulatedBound
+from pymc_postbayes.core.monomials import n_terms
 from pymc_postbayes.simulation.comparisons import SPREAD, Columns, Pooled
 from pymc_postbayes.simulation.emulator import Polynomial, coordinates, design
 
