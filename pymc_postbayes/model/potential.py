@@ -48,9 +48,10 @@ def Potential(
     learning_rate : float or "auto", optional
         By default 1 for `LogLoss`, and otherwise "auto", which calibrates the spread.
     dims : str or sequence of str, optional
-        The dims of the data.
+        The dims of the data. A DataArray is transposed to them.
     frequency_weights : array_like, optional
-        How many times each row counts.
+        How many times each row counts. Rows are paired by position, and labels that contradict
+        that, among `observed`, the weights and the model's coords, are refused.
     model : pm.Model, optional
         By default the model of the enclosing block.
 

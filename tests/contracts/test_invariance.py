@@ -101,14 +101,17 @@ def kalman(method, table):
     )
 
 
+FAR = 1e6  # Near zero, the default detector also tries a law of amounts, which an offset changes.
+
+
 def detect(table):
-    found = pb.changepoint.detect(replace(table, y=table.y + 20 * (np.arange(N) > 30)).seen)
+    found = pb.changepoint.detect(replace(table, y=FAR + table.y + 20 * (np.arange(N) > 30)).seen)
     return np.r_[found.changepoints, found.weights, found.change_probability], 1.0
 
 
 def detector(table):
     stream = pb.changepoint.Detector()
-    stream.extend(table.seen)
+    stream.extend(replace(table, y=FAR + table.y).seen)
     mean, variance = stream.predict()
     return table.undo(mean, variance**0.5)
 
