@@ -22,6 +22,7 @@ from pymc_postbayes.calibration.start import own_loss_start
 from pymc_postbayes.core.objective import Objective, Quadratic, check_curvature_fits
 from pymc_postbayes.core.parameters import Parameters, ThetaFunction, positions
 from pymc_postbayes.core.recipe import Observation
+from pymc_postbayes.core.shapes import refuse_column
 from pymc_postbayes.core.term import DataTerm
 from pymc_postbayes.losses.base import Bound
 from pymc_postbayes.losses.density_power import DensityPower
@@ -71,6 +72,10 @@ class Posterior:
 
     def __post_init__(self) -> None:
         self.parameters = Parameters(self.model, self.rvs, self.initvals)
+        for rv in self.model.observed_RVs:
+            if rv in self.others and hasattr(rv.owner.op, "dist_params"):
+                shape = self.parameters.at(rv, self.parameters.initial).shape
+                refuse_column(rv.name, shape, rv.owner.op.dist_params(rv.owner), self.parameters)
         self._earlier = [self.earlier.aligned(self.parameters)] if self.earlier else []
         self._densities = dict(each.loss.read(each, self.parameters) for each in self.observations)
         self.terms = list(self._densities)

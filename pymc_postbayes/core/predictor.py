@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from scipy import sparse
 
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import ThetaFunction
 
 type Matrix = Any  # a NumPy array, or a SciPy sparse array
@@ -74,6 +75,12 @@ class Predictor:
         for columns in _chunks(len(self.index), self.size, _CHUNK_ENTRIES if wide else 2**25):
             chunk = self.function.derivatives(theta, self.index[columns])
             chunks.append(sparse.csr_array(chunk) if wide else chunk)
+            if len(chunks) == 1:
+                check_memory(
+                    3 * chunks[0].size * len(self.index) / len(chunk),
+                    f"The Jacobian of {self.size:,} rows in {len(self.index):,} parameters",
+                    "Use fewer rows or parameters.",
+                )
         if not wide:
             return np.ascontiguousarray(np.vstack(chunks) if len(chunks) > 1 else chunks[0]).T
         jacobian = sparse.vstack(chunks).T.tocsr()

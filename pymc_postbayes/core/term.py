@@ -15,6 +15,7 @@ from pymc_postbayes.core.parameters import Parameters, ThetaFunction
 from pymc_postbayes.core.predictor import Predictor
 from pymc_postbayes.core.recipe import Observation
 from pymc_postbayes.core.rows import Column, Rows
+from pymc_postbayes.core.shapes import mismatch, refuse_column
 from pymc_postbayes.core.support import SMOOTH_FAMILIES, dissect, has_kink, split_checks
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program, evaluate
@@ -221,10 +222,7 @@ class DataTerm:
 
     def _check_arguments(self, rows: Variable, conditions: list[Variable]) -> None:
         at, theta = self.parameters.at, self.parameters.probe
-        # Against a vector, a column would broadcast to a square that may not fit in memory.
-        for var in self.observation.arguments if self.shape[1:] == (1,) else ():
-            if (shape := at(var, theta).shape)[-1:] == (self.n_rows,) and self.n_rows > 1:
-                raise self._mismatch(f"one has shape {shape}")
+        refuse_column(self.name, self.shape, self.observation.arguments, self.parameters)
         try:
             values = at(self._on_data(rows), theta)
         except (ValueError, IndexError, AssertionError) as error:
@@ -243,10 +241,7 @@ class DataTerm:
                 raise ValueError(f"'{self.name}' has a fixed parameter outside its valid range.")
 
     def _mismatch(self, cause: object) -> ValueError:
-        return ValueError(
-            f"The parameters of '{self.name}' do not match its data of shape "
-            f"{self._filled.shape}: {cause}. Give both one entry for each row; ravel a column."
-        )
+        return mismatch(self.name, self._filled.shape, cause)
 
     def _on_data(self, graph: Variable) -> Variable:
         return rebuild([graph], {self._whole_y: pt.constant(self._filled)})[0]

@@ -10,6 +10,7 @@ from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.parameters import Block, Parameters, ThetaFunction, positions
 from pymc_postbayes.core.recipe import distribution_recipe
 from pymc_postbayes.core.support import dissect, ends
+from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.walk import inline, rebuild, sources
 
 _MAX_PROPOSALS = 1000  # for each draw
@@ -21,6 +22,11 @@ def draw_truncated(
     """Draw some variables' entries of θ by rejection, or return None if that does not apply."""
     if posterior.others or posterior.earlier or not all(block.is_boxed for block in blocks):
         return None
+    linear = {block.rv: int(block in blocks) for block in posterior.parameters.blocks}
+    for piece in (piece for each in posterior.resolved for piece in each.pieces):
+        given = {slot: degree(predictor.graph, linear) for slot, predictor in piece.slots.items()}
+        if degree(piece.expression, given) > 2:
+            return None
     natural = posterior.parameters.untransformed(blocks)
     twins = [twin for twin in natural.blocks if any(twin.rv is block.rv for block in blocks)]
     rvs, index = [block.rv for block in blocks], positions(twins)

@@ -81,17 +81,16 @@ class DensityPower(Loss):
         integrand = pt.exp(pt.maximum(density.log_q + power * log_p, LOG_FLOOR))
         assert reference.profile is not None
         if term.elementwise:
-            integral = _integrate_row(integrand, reference.profile, columns)
+            integral, work = _integrate_row(integrand, reference.profile, columns), 0
         else:
-            integral = _integrate_rows(integrand, reference)
+            integral, work = _integrate_rows(integrand, reference)
         gone = ~(reference.deviance < -LOG_FLOOR)
         if gone.any():
             typical = density.support.from_real(reference.profile.mode)
             columns[term.y] = Column(np.where(gone, typical, term.values))
         fit = term.column(columns, ~gone) * pt.exp(power * pt.maximum(log_p, LOG_FLOOR))
-        return Bound(
-            term, mass * integral / (1 + power) - fit / power, columns, None, {"power": power}
-        )
+        loss = mass * integral / (1 + power) - fit / power
+        return Bound(term, loss, columns, None, {"power": power}, work)
 
 
 def usable_nodes(
@@ -116,8 +115,8 @@ def _integrate_row(
     return term.column(columns, len(z) * spans[:, None]) * rebuild([integrand], replace)[0]
 
 
-def _integrate_rows(integrand: Variable, reference: Reference) -> Variable:
-    """Return the integral on an even grid over the kept data, since there may be several modes."""
+def _integrate_rows(integrand: Variable, reference: Reference) -> tuple[Variable, int]:
+    """Return the integral and its number of nodes, which are even as there may be several modes."""
     profile = reference.profile
     assert profile is not None
     density, n_rows = profile.density, profile.density.term.n_rows
@@ -141,7 +140,7 @@ def _integrate_rows(integrand: Variable, reference: Reference) -> Variable:
     z, spans = usable_nodes(profile, z, spans)
     nodes = pt.specify_shape(pt.constant(density.support.from_real(z)), z.shape)
     parts = spans * vectorize_graph(integrand, {density.term.y: nodes})
-    return parts.sum() if density.is_identical else parts.sum(axis=0)
+    return parts.sum() if density.is_identical else parts.sum(axis=0), z.size
 
 
 def _coarsest_stride(log_heights: np.ndarray) -> int:

@@ -263,3 +263,30 @@ def test_a_changepoint_that_has_no_gradient_is_refused(noise):
     with pm.Model(), pytest.raises(ValueError, match="depends on 't' only through jumps"):
         pm.Normal("y", pt.switch(np.arange(N) < pm.Uniform("t", 0, N), 0, 5), 1, observed=noise)
         sample(loss=pb.WSM())
+
+
+@pytest.mark.parametrize("outliers", ["tied", "scattered"])
+def test_outliers_do_not_capture_a_component_of_a_mixture(outliers):
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.choice([-5.0, 0, 4], 400), 0.8)
+    y[:12] = 30 if outliers == "tied" else rng.uniform(20, 35, 12)
+    with pm.Model() as model:
+        means = pm.Normal("means", [-3, 0, 3], 5)
+        sds = pm.HalfNormal("sds", 2, shape=3)
+        pm.NormalMixture("y", np.full(3, 1 / 3), means, sds, observed=y)
+    fit = sample(model=model, loss=pb.DensityPower())
+    np.testing.assert_allclose(np.sort(draws(fit, "means").mean(axis=0)), [-5, 0, 4], atol=0.3)
+    assert (fit.robust_weight["y"][:12] < 0.01).all()
+
+
+def test_a_hilbert_space_gp_under_counts():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 300)
+    y = rng.poisson(np.exp(2 + np.sin(x))) + 100 * (np.arange(300) < 10)
+    with pm.Model() as model:
+        kernel = pm.gp.cov.Matern52(1, pm.InverseGamma("length", 5, 8))
+        gp = pm.gp.HSGP(m=[20], c=1.5, cov_func=pm.HalfNormal("height", 1) ** 2 * kernel)
+        pm.Poisson("y", pm.math.exp(2 + gp.prior("f", X=x[:, None])), observed=y)
+    f = draws(sample(model=model, loss=pb.WSM()), "f")
+    assert np.mean(np.abs(f.mean(axis=0) - np.sin(x)) < 3 * f.std(axis=0)) > 0.95
+    assert f.std(axis=0).mean() < 0.15

@@ -4,6 +4,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import signal
 
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.program import Program
@@ -58,3 +59,17 @@ def test_many_triangular_systems(rng, lower):
     rows = rng.normal(size=(50, 3))
     program = Program.from_graph([a, b], [pt.linalg.solve_triangular(a, b, lower=lower, b_ndim=1)])
     np.testing.assert_allclose(program(matrix, rows)[0], np.linalg.solve(matrix[0], rows.T).T)
+
+
+def test_a_batch_of_scans_equals_one_scan_at_a_time():
+    rate = pt.dscalar()
+    path = pytensor.scan(
+        lambda push, before, rate: rate * before + push,
+        sequences=pt.constant(np.sin(np.arange(20.0))),
+        outputs_info=pt.ones((), "float64"),
+        non_sequences=rate,
+        return_updates=False,
+    )
+    rates = np.array([0.2, -0.5, 0.9])
+    expected = [signal.lfilter([1], [1, -a], np.sin(np.arange(20.0)), zi=[a])[0] for a in rates]
+    np.testing.assert_allclose(ArrayFunction([rate], path, {}).value(rates), expected, atol=1e-12)

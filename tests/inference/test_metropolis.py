@@ -10,6 +10,7 @@ import pymc_postbayes as pb
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.inference.metropolis.chains import run_chains
 from pymc_postbayes.inference.metropolis.mixture import Mixture
+from pymc_postbayes.inference.metropolis.surface import emulated
 from pymc_postbayes.inference.sweep import gradients_at, quickened, values_at
 from tests.helpers import assert_same_law, draws, method, posterior_of, sample
 
@@ -110,3 +111,25 @@ def test_a_fitted_mixture_reports_the_density_of_its_draws(seed, size):
     ratios = np.exp(stats.gamma(6).logpdf(x).sum(axis=1) - log_density)
     assert abs(ratios.mean() - 1) < 5 * ratios.std() / np.sqrt(len(x))
     assert ratios.std() < 0.6
+
+
+def test_a_polynomial_surface_equals_a_costly_loss():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(6, 600) * (rng.random(600) < 0.7)
+    with pm.Model() as model:
+        pm.ZeroInflatedPoisson("y", pm.Beta("psi", 2, 2), pm.Gamma("mu", 2, 0.2), observed=y)
+    posterior = posterior_of(model, pb.DensityPower())
+    objective = posterior.objective()
+    mode = objective.descend(posterior.start).theta[0]
+    factor = inverse_root(objective.hessian(mode))
+    theta = mode + 2 * rng.normal(size=(100, 2)) @ factor.T
+    errors = emulated(objective, mode, factor)(theta) - objective.value(theta)
+    assert 1e-9 < np.abs(errors).max() < 0.02
+
+
+def test_kinked_priors_that_outweigh_the_data_are_drawn_by_the_chains():
+    with pm.Model() as model:
+        b = pm.Laplace("b", 0, 1, shape=6)
+        pm.Normal("y", 1e-3 * b, 1, observed=np.zeros(6))
+    found = run_chains(posterior_of(model, pb.LogLoss()), 4, 1000, np.random.default_rng(0))
+    assert stats.kstest(found.theta[::4].ravel(), stats.laplace.cdf).pvalue > 0.001

@@ -17,7 +17,7 @@ from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.inference.metropolis.conditional import Conditional
 from pymc_postbayes.inference.metropolis.mixture import Mixture
 from pymc_postbayes.inference.metropolis.surface import emulated
-from pymc_postbayes.inference.sweep import quickened, values_at
+from pymc_postbayes.inference.sweep import gradients_at, quickened, values_at
 
 _MAX_SIZE, _MAX_SCALES = 600, 12
 _ATTEMPTS, _ROUNDS, _ROUND_DRAWS = 3, 10, 500
@@ -95,7 +95,7 @@ def run_chains(
     posterior: Posterior, chains: int, draws: int, rng: np.random.Generator
 ) -> Chains | None:
     """Sample around the pilot fit, or return None if no proposal found is good enough."""
-    proposal = _first_proposal(posterior)
+    proposal = _first_proposal(posterior, rng)
     if proposal is None:
         return None
     batch = proposal.draw(_ROUND_DRAWS, rng)
@@ -113,7 +113,7 @@ def run_chains(
     return None
 
 
-def _first_proposal(posterior: Posterior) -> _Proposal | None:
+def _first_proposal(posterior: Posterior, rng: np.random.Generator) -> _Proposal | None:
     size, outer = posterior.parameters.size, positions(posterior.hierarchy.scales)
     if size > _MAX_SIZE or len(outer) > _MAX_SCALES:
         return None
@@ -123,7 +123,11 @@ def _first_proposal(posterior: Posterior) -> _Proposal | None:
     factor[inner] = inverse_root(objective.hessian(mode)[np.ix_(inner, inner)])
     objective = quickened(objective, mode, factor)
     if not len(outer):
-        return _Proposal(emulated(objective, mode, factor), Mixture.gaussian(mode, factor))
+        proposal = _Proposal(emulated(objective, mode, factor), Mixture.gaussian(mode, factor))
+        if proposal.draw(100, rng).efficiency > 0.3:
+            return proposal
+        mixture = proposal.mixture.balanced(partial(gradients_at, objective), rng)
+        return replace(proposal, mixture=mixture)
     conditional = Conditional.around(objective, mode, outer)
     if conditional is None:
         return None

@@ -1,5 +1,6 @@
 """A proposal of any smooth shape in a few dimensions, and nearly Gaussian in many."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,7 +8,7 @@ import numpy as np
 from scipy import linalg, special
 
 _WIDE_SHARE, _WIDE_FREEDOM, _WIDE_SCALE = 0.06, 3, 1.4
-_MAX_COMPONENTS, _EM_STEPS = 4, 20
+_MAX_COMPONENTS, _EM_STEPS, _BALANCING_STEPS = 4, 20, 12
 _DRAWS_PER_NUMBER = 6  # effective draws for each number that describes a component
 
 
@@ -41,6 +42,30 @@ class Mixture:
         parts = np.vstack([_log_densities(z, self.means, self.roots), wide])
         log_density = special.logsumexp(parts + np.log(shares)[:, None], axis=0)
         return self.centre + z @ self.factor.T, log_density - np.linalg.slogdet(self.factor)[1]
+
+    def balanced(
+        self, gradients: Callable[[np.ndarray], np.ndarray], rng: np.random.Generator
+    ) -> Self:
+        """Return the Gaussian over which an energy's mean slope and curvature are its own.
+
+        The curvature at the mode misleads where there is a kink, as under a Laplace prior.
+        """
+        centre, factor = self.centre, self.factor
+        for _ in range(_BALANCING_STEPS):
+            z = rng.standard_normal((5 * len(centre) + 20, len(centre)))
+            z = np.vstack([z, -z])
+            slopes = gradients(centre + z @ factor.T) @ factor
+            if not np.isfinite(slopes).all():
+                factor = factor / 3
+                continue
+            secant = np.linalg.lstsq(z, slopes)[0]
+            sizes, axes = np.linalg.eigh((secant + secant.T) / 2)
+            rotation = axes / np.sqrt(np.maximum(sizes, 0.25))
+            factor = factor @ rotation
+            centre = centre - factor @ (slopes.mean(axis=0) @ rotation).clip(-1, 1)
+            if np.all(np.abs(sizes - 1) < 0.3):
+                break
+        return self.gaussian(centre, factor)
 
     def refitted(self, x: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
         """Return a mixture fitted to weighted draws, leaning on this one where they are few."""

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import pymc_postbayes as pb
 from benchmarks.simulators import sigmoid_regression
+from pymc_postbayes.core.monomials import Monomials
 from pymc_postbayes.inference.bootstrap import prepare
-from pymc_postbayes.inference.bootstrap.surrogate import Monomials
 from tests.helpers import bootstrap, draws, regression, regression_data
 
 
