@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import product
 
 import numpy as np
 from scipy import special
@@ -22,6 +23,7 @@ from pymc_postbayes.losses.wsm import score_matching, unit_free
 # gap stops near outliers from vouching for each other. As tail chances, these suit any dimension.
 _RETURN_TAIL, _DROP_TAIL = 6.9e-4, 1.4e-4
 _PSEUDO_ROWS = 3  # that agree with the fit, and steady the noise level when rows are few
+_SLIGHT_OVERLAP = 1e-4  # a squared correlation between two predictors' scores
 _AMPLE_FREEDOM = 12  # degrees of freedom, below which a row must be further out to be dropped
 
 
@@ -44,7 +46,7 @@ class Judge:
         self.slack = np.ones(1)
         """One minus each row's leverage, had the row its full weight."""
         self.variance = np.zeros(1)
-        """Of each row's `live` predictor."""
+        """Of each row's `position`."""
         self.reference: Reference
         self._modes = (
             np.broadcast_to(np.median(density.z, axis=0), density.z.shape)
@@ -116,7 +118,7 @@ class Judge:
         if self.by_row and self.live.size > 1:
             at = self._leave_one_out(theta, covariance)
         elif self.by_row:  # a shared predictor gives all rows the same leverage, which is left in
-            self.variance = self.live.variance(theta, covariance)
+            self.variance = self._position_variance(theta, covariance)
             self.slack = np.maximum(1 - self.relative_variance, 1e-9)
         peak, deviance = self.deviance(at)
         share = self.slack if self.live.size > 1 else 1 / np.maximum(self.slack, 0.5)
@@ -219,12 +221,33 @@ class Judge:
     def _spread(self) -> np.ndarray:
         return np.sqrt(self.variance)
 
+    @property
+    def position(self) -> dict[Predictor, np.ndarray]:
+        """The combination of predictors that places each row, in units of the live one.
+
+        Another may move a row as the live one does: a negative binomial's mean is n (1 − p) / p.
+        """
+        predictors, k = self.density.rows.predictors, self._slot
+        with np.errstate(all="ignore"):
+            shares = np.nan_to_num(self._information[k] / self.live_information, posinf=0, neginf=0)
+            overlaps = shares * self._information[k] / np.einsum("kkn->kn", self._information)
+        return {
+            predictor: share
+            for predictor, share, overlap in zip(predictors, shares, overlaps, strict=True)
+            if predictor is self.live or np.any(overlap > _SLIGHT_OVERLAP)
+        }
+
+    def _position_variance(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        pairs = product(self.position.items(), repeat=2)
+        parts = (a * b * one.covariance(other, theta, covariance) for (one, a), (other, b) in pairs)
+        return np.maximum(reduce(np.add, parts), 0)
+
     def _score(self, at: At) -> np.ndarray:
         return self.density.rows.slopes(at)[self._slot][0] - self._mean_score[self._slot]
 
     def _leave_one_out(self, theta: np.ndarray, covariance: np.ndarray) -> At:
         """Take one Newton step from the fit to the fit without each row."""
-        self.variance = self.live.variance(theta, covariance)
+        self.variance = self._position_variance(theta, covariance)
         own = np.minimum(self.weights, self.keep)  # one copy of a repeated row
         without = self.variance / np.maximum(1 - own * self.relative_variance, 1e-12)
         odds = without * self.live_information

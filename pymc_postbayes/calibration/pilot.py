@@ -177,7 +177,12 @@ class Pilot:
             rows = np.argsort(-doubt)[: min(np.count_nonzero(doubt > _UNCERTAIN), _MAX_CANDIDATES)]
             if not len(rows):
                 continue
-            along = dense(judge.live.jacobian(self.theta)[rows]) @ self.covariance[judge.live.index]
+            along = np.zeros((len(rows), len(self.theta)))
+            for predictor, share in judge.position.items():
+                jacobian = dense(predictor.jacobian(self.theta)[rows % predictor.size])
+                along += (
+                    share[rows % len(share), None] * jacobian @ self.covariance[predictor.index]
+                )
             moves = self.theta + along * (judge.shift_to_fit(rows) / judge.variance[rows])[:, None]
             # A move that shifts the bulk of the rows would undo the trimmed start's protection.
             shifts = judge.live.value(moves) - judge.live.value(self.theta[None])

@@ -65,9 +65,18 @@ class Predictor:
 
     def variance(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """Return the variance of each entry when θ has the given covariance."""
-        jacobian, block = self.jacobian(theta), covariance[np.ix_(self.index, self.index)]
-        chunks = (jacobian[rows] for rows in _chunks(self.size, len(self.index), 2**17))
-        return np.concatenate([(chunk * (chunk @ block)).sum(axis=1) for chunk in chunks])
+        return self.covariance(self, theta, covariance)
+
+    def covariance(self, other: "Predictor", theta: np.ndarray, covariance: np.ndarray) -> Any:
+        """Return each entry's covariance with the matching entry, or only one, of another."""
+        if self.size < other.size:
+            return other.covariance(self, theta, covariance)
+        left, right = self.jacobian(theta), other.jacobian(theta)
+        block = covariance[np.ix_(self.index, other.index)]
+        if other.size == 1:
+            return left @ (block @ dense(right)[0])
+        chunks = _chunks(self.size, len(self.index), 2**17)
+        return np.concatenate([(right[k] * (left[k] @ block)).sum(axis=1) for k in chunks])
 
     def _differentiate(self, theta: np.ndarray) -> Matrix:
         wide = len(self.index) >= _SPARSE_COLUMNS

@@ -13,17 +13,21 @@ import numpy as np
 
 from pymc_postbayes.calibration.posterior import Posterior
 from pymc_postbayes.core.minimise import inverse_root
+from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.inference.metropolis.conditional import Conditional
 from pymc_postbayes.inference.metropolis.mixture import Mixture
+from pymc_postbayes.inference.metropolis.scout import unreached_mass
 from pymc_postbayes.inference.metropolis.surface import emulated
 from pymc_postbayes.inference.sweep import gradients_at, quickened, values_at
 
 _MAX_SIZE, _MAX_SCALES = 600, 12
 _ATTEMPTS, _ROUNDS, _ROUND_DRAWS = 3, 10, 500
 _HOPELESS, _AMPLE = 0.08, 0.75  # effective shares of the proposals
+_LEAST_PROPOSALS = 2000  # for their weights to be believed
 _GOOD_THINNING, _MAX_THINNING = 4, 12
 _AUTOCORRELATION_TIME = 1.7  # of the thinned chains: so many draws are worth one independent draw
+_NEGLIGIBLE = 0.001  # a share of the posterior
 _LONGEST_STAY = 12  # draws, in expectation, at the stickiest proposal
 
 
@@ -62,7 +66,9 @@ class _Batch:
 class _Proposal:
     """A `mixture` for θ, or for the latent effects' scales if there is a `conditional`."""
 
+    objective: Objective
     energy: Callable[[np.ndarray], np.ndarray]
+    """The objective's values at many points."""
     mixture: Mixture
     conditional: Conditional | None = None
 
@@ -87,7 +93,7 @@ class _Proposal:
         mixture = self.mixture.refitted(x, weights, rng)
         if batch.efficiency < 0.5:  # draws that missed part of the mass understate its spread
             mixture = replace(mixture, factor=mixture.factor * (1 + 0.5 / x.shape[1]))
-        return type(self)(self.energy, mixture, conditional)
+        return replace(self, mixture=mixture, conditional=conditional)
 
 
 @np.errstate(all="ignore")  # a remote proposal may overflow, and is then never accepted
@@ -106,9 +112,10 @@ def run_chains(
         # More draws may reveal a tail that the proposal neglects, and mending that may be cheaper.
         limit = _GOOD_THINNING if attempt + 1 < _ATTEMPTS else _MAX_THINNING
         while (thinning := _thinning(batch.weights)) <= limit:
-            missing = thinning * chains * draws - len(batch.theta)
+            missing = max(thinning * chains * draws, _LEAST_PROPOSALS) - len(batch.theta)
             if missing <= 0:
-                return _walk(batch, chains, draws, rng)
+                is_whole = _reaches_all_mass(proposal, batch, posterior, rng)
+                return _walk(batch, chains, draws, rng) if is_whole else None
             batch = batch.joined(proposal.draw(min(missing, 3 * len(batch.theta)), rng))
     return None
 
@@ -123,7 +130,9 @@ def _first_proposal(posterior: Posterior, rng: np.random.Generator) -> _Proposal
     factor[inner] = inverse_root(objective.hessian(mode)[np.ix_(inner, inner)])
     objective = quickened(objective, mode, factor)
     if not len(outer):
-        proposal = _Proposal(emulated(objective, mode, factor), Mixture.gaussian(mode, factor))
+        proposal = _Proposal(
+            objective, emulated(objective, mode, factor), Mixture.gaussian(mode, factor)
+        )
         if proposal.draw(100, rng).efficiency > 0.3:
             return proposal
         mixture = proposal.mixture.balanced(partial(gradients_at, objective), rng)
@@ -132,7 +141,7 @@ def _first_proposal(posterior: Posterior, rng: np.random.Generator) -> _Proposal
     if conditional is None:
         return None
     mixture = Mixture.gaussian(np.zeros(len(outer)), np.eye(len(outer)))
-    return _Proposal(partial(values_at, objective), mixture, conditional)
+    return _Proposal(objective, partial(values_at, objective), mixture, conditional)
 
 
 def _adapt(
@@ -153,6 +162,18 @@ def _adapt(
             best = proposal, batch
         pooled = pooled.joined(batch) if pooled.efficiency > batch.efficiency / 3 else batch
     return best
+
+
+def _reaches_all_mass(
+    proposal: _Proposal, batch: _Batch, posterior: Posterior, rng: np.random.Generator
+) -> bool:
+    if proposal.conditional is None:
+        objective, mixture = proposal.objective, proposal.mixture
+        return unreached_mass(objective, mixture, batch.theta, batch.log_weight, rng) < _NEGLIGIBLE
+    # Given the scales, only a model that is not linear has ridges. It must then be nearly Gaussian.
+    inner = [b for b in posterior.parameters.blocks if b not in posterior.hierarchy.scales]
+    predictors = (each for _, rows in proposal.objective.losses for each in rows.predictors)
+    return batch.efficiency > 0.5 or all(each.function.degree(inner) <= 1 for each in predictors)
 
 
 def _thinning(weights: np.ndarray) -> int:

@@ -32,16 +32,25 @@ class Mixture:
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return independent draws, and their log-densities."""
-        size, shares = len(self.centre), np.r_[(1 - _WIDE_SHARE) * self.shares, _WIDE_SHARE]
+        size, shares = len(self.centre), self._all_shares
         z, source = rng.standard_normal((count, size)), rng.choice(len(shares), count, p=shares)
         for k, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
             z[source == k] = mean + z[source == k] @ root.T
         is_wide = source == len(self.shares)
         z[is_wide] = _WIDE_SCALE * as_student(z[is_wide], _WIDE_FREEDOM, rng)
+        x = self.centre + z @ self.factor.T
+        return x, self.log_density(x)
+
+    def log_density(self, x: np.ndarray) -> np.ndarray:
+        z, size = self.standardised(x), len(self.centre)
         wide = student_log_density(z / _WIDE_SCALE, _WIDE_FREEDOM) - size * np.log(_WIDE_SCALE)
         parts = np.vstack([_log_densities(z, self.means, self.roots), wide])
-        log_density = special.logsumexp(parts + np.log(shares)[:, None], axis=0)
-        return self.centre + z @ self.factor.T, log_density - np.linalg.slogdet(self.factor)[1]
+        log_density = np.logaddexp.reduce(parts + np.log(self._all_shares)[:, None])
+        return log_density - np.linalg.slogdet(self.factor)[1]
+
+    @property
+    def _all_shares(self) -> np.ndarray:
+        return np.append((1 - _WIDE_SHARE) * self.shares, _WIDE_SHARE)
 
     def balanced(
         self, gradients: Callable[[np.ndarray], np.ndarray], rng: np.random.Generator
