@@ -38,7 +38,7 @@ class BulkSearch:
         self._latent = hierarchy.latent
         fixed = positions([*hierarchy.latent, *hierarchy.scales])
         self._moving = np.setdiff1d(np.arange(parameters.size), fixed)
-        self._has_mixture = any(map(_is_mixture, judges))
+        self._has_mixture = any(judge.is_mixture for judge in judges)
 
     @np.errstate(all="ignore")
     def run(self, theta: np.ndarray) -> tuple[np.ndarray, Keeps]:
@@ -89,11 +89,9 @@ class BulkSearch:
         for judge, rows in zip(self.judges, map(np.array, by_judge), strict=True):
             typical = np.median(rows, axis=1).min()
             ceiling = typical + _OUTLIER_COST * np.sqrt(judge.term.event_size)
-            if _is_mixture(judge) and not judge.term.discrete:
-                # A component that sits on one repeated value has any likelihood it likes.
-                _, inverse = np.unique(judge.term.values, return_inverse=True)
-                is_tied = np.bincount(inverse, judge.term.counts)[inverse] > 1
-                rows = np.where(is_tied & (rows < typical - _OUTLIER_COST / 2), ceiling, rows)
+            if judge.is_mixture:
+                on_spike = judge.sits_on_spike(rows, typical - _OUTLIER_COST / 2)
+                rows = np.where(on_spike, ceiling, rows)
             scores += np.minimum(rows, ceiling) @ judge.term.counts
         return fits[int(np.argmin(np.nan_to_num(scores, nan=np.inf)))]
 
@@ -139,8 +137,3 @@ class BulkSearch:
 
 def _agree(keeps: Keeps, others: Keeps) -> bool:
     return all(map(np.array_equal, keeps, others))
-
-
-def _is_mixture(judge: Judge) -> bool:
-    """Say whether scalar rows have a normalised density that sums over components or categories."""
-    return judge.density.normalised and judge.term.event_size == 1 and not judge.by_row

@@ -25,6 +25,7 @@ from pymc_postbayes.losses.base import Loss
 _NODES = 33
 _NEGLIGIBLE = 1e-5  # a correlation this small is rounding, and would spoil conjugacy
 _STILL = 0.005  # a move, in the noise of one row, that leaves the moments as they were
+_LINKED_NOISE = 1.5  # on a log or logit scale, the most over which the information is steady
 _GUARD_POSTERIOR_SDS, _GUARD_NOISE_SDS = 3.0, 0.5
 
 
@@ -76,7 +77,8 @@ class RowCalibration:
         for k, predictor in enumerate(self.judge.held, start=1):
             # Far from the pilot a bounded loss levels off, and its gradient says nothing.
             pilot = self._reference.at[predictor]
-            reach = (0.4 if self.loss.follows_model else 1.5) * self._row_noise[k]
+            noise = min(self._row_noise[k], _LINKED_NOISE if predictor.is_linked else np.inf)
+            reach = (0.4 if self.loss.follows_model else 1.5) * noise
             step = (
                 np.clip(predictor.value(theta[None]), pilot - reach, pilot + reach)
                 - self._at[predictor]

@@ -7,6 +7,7 @@ from pymc_postbayes.core.term import DataTerm
 
 _LEAST_SHARE = 0.4
 _SMALL_BATCH = 20
+_SPIKE = 10.0  # nats above a typical row
 
 
 def refuse_jumps(term: DataTerm, theta: np.ndarray) -> None:
@@ -42,6 +43,14 @@ def check_fit(judge: Judge) -> None:
             "too flexible, so their noise scale is zero. Fix the noise scale, give it a prior that "
             "keeps it from zero, or use a discrete distribution."
         )
+    if judge.is_mixture:
+        losses = -density.rows.values(judge.reference.fitted)[0]
+        if (on_spike := judge.sits_on_spike(losses, np.median(losses) - _SPIKE)).any():
+            raise ValueError(
+                f"A component of '{term.name}' collapses onto the repeated value "
+                f"{term.values[on_spike][0]:g}. Give its scale a prior that keeps it from zero, or "
+                "set that value to NaN if it is a code."
+            )
     share = judge.weights.sum() / term.counts.sum()
     if not share >= _LEAST_SHARE and term.counts.sum() > min(judge.n_earlier, _SMALL_BATCH):
         raise ValueError(

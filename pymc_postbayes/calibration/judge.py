@@ -82,6 +82,20 @@ class Judge:
         known = self.density.normalised or any(each.size > 1 for each in predictors)
         return self.term.elementwise and len(predictors) <= 4 and known
 
+    @property
+    def is_mixture(self) -> bool:
+        """Whether scalar rows have a normalised density that sums over components or categories."""
+        return self.density.normalised and self.term.event_size == 1 and not self.by_row
+
+    def sits_on_spike(self, losses: np.ndarray, level: float) -> np.ndarray:
+        """Find continuous rows that repeat a value, and whose losses are under a level.
+
+        A component that collapses onto them has any likelihood it likes.
+        """
+        _, inverse = np.unique(self.term.values, return_inverse=True)
+        is_tied = np.bincount(inverse, self.term.counts)[inverse] > 1
+        return is_tied & (losses < level) & (not self.term.discrete)
+
     def loss(self, theta: np.ndarray, is_rough: bool) -> Rows:
         """Return the loss that the pilot minimises, on the scale of a log-likelihood near θ.
 

@@ -10,13 +10,14 @@ from pytensor.graph.replace import vectorize_graph
 
 from pymc_postbayes.core.density import LOG_FLOOR, Density
 from pymc_postbayes.core.inputs import positive
+from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.profile import Profile, Reference, default_power
 from pymc_postbayes.core.rows import Column
 from pymc_postbayes.core.term import DataTerm, NoDensity
 from pymc_postbayes.graphs.walk import rebuild
 from pymc_postbayes.losses.base import Bound, Loss
 
-_NODES, _GRID = 49, 400
+_NODES, _GRID, _MAX_GRID = 49, 32, 2**15
 
 
 @dataclass(frozen=True)
@@ -127,29 +128,48 @@ def _integrate_rows(integrand: Variable, reference: Reference) -> tuple[Variable
         grid = np.arange(low, min(kept.max() + margin, np.max(density.support.upper)) + 1)
         span = 1.0
     else:
-        grid, span = np.linspace(kept.min() - margin, kept.max() + margin, _GRID, retstep=True)
+        grid, span = _resolving_grid(reference, kept.min() - margin, kept.max() + margin)
 
     if density.is_identical:  # one integral serves all rows, so the rows share out the nodes
         shape = (-(-len(grid) // n_rows), n_rows)
         z = np.resize(grid, shape)
         spans = span * (np.arange(z.size) < len(grid)).reshape(shape)
     else:
-        z = np.repeat(grid[:, None], n_rows, axis=1)
-        stride = 1 if density.term.discrete else _coarsest_stride(density.log_q_at(z, profile.at))
-        z, spans = z[::stride], np.full(z[::stride].shape, span * stride)
+        z, spans = np.repeat(grid[:, None], n_rows, axis=1), np.full((len(grid), n_rows), span)
     z, spans = usable_nodes(profile, z, spans)
     nodes = pt.specify_shape(pt.constant(density.support.from_real(z)), z.shape)
     parts = spans * vectorize_graph(integrand, {density.term.y: nodes})
     return parts.sum() if density.is_identical else parts.sum(axis=0), z.size
 
 
-def _coarsest_stride(log_heights: np.ndarray) -> int:
-    """Return how far a grid can be thinned before any row's integral of p² notices."""
-    heights = np.exp(2 * (log_heights - log_heights.max(axis=0)))
-    for stride in (8, 6, 4, 3, 2):
-        if np.allclose(stride * heights[::stride].sum(axis=0), heights.sum(axis=0), 1e-4, 0):
-            return stride
-    return 1
+def _resolving_grid(reference: Reference, low: float, high: float) -> tuple[np.ndarray, float]:
+    """Return even nodes, and their spacing, between which no component of a mixture can hide."""
+    assert reference.profile is not None
+    density, at = reference.profile.density, reference.profile.at
+    n_rows, is_shared = density.term.n_rows, density.is_identical
+    at_data = np.where(reference.keep > 0, density.rows.values(at)[0], -np.inf)
+    name, size, coarse = f"'{density.term.name}'", _GRID, np.zeros(1)
+    while size <= _MAX_GRID:
+        check_memory(
+            4 * size * (1 if is_shared else n_rows), f"The loss of {name}", "Use pb.WSM()."
+        )
+        grid = np.linspace(low, high, size + 1)
+        if is_shared:  # the rows share out the nodes
+            z = np.resize(grid, (size // n_rows + 1, n_rows))
+            log_q = density.log_q_at(z, at).reshape(-1, 1)[: size + 1]
+        else:
+            log_q = density.log_q_at(grid[:, None], at)
+        with np.errstate(over="ignore"):
+            fine = np.exp(2 * (log_q - at_data.max())).sum(axis=0) / size
+        if np.allclose(coarse, fine, 3e-3, 0) and np.all(log_q.max(axis=0) > at_data - 0.2):
+            # A shared grid is cheap, so it keeps a margin for the posterior's narrower components.
+            grid = np.linspace(low, high, 2 * size if is_shared else 3 * size // 4)
+            return grid, grid[1] - grid[0]
+        size, coarse = 2 * size, fine
+    raise ValueError(
+        f"{name} has a component too narrow, beside the range of its data, for "
+        "pb.DensityPower to integrate. Transform the data, or use pb.WSM()."
+    )
 
 
 def require_normalised(density: Density) -> None:

@@ -5,6 +5,7 @@ import pymc as pm
 import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
+import statsmodels.api as sm
 from scipy import special
 from scipy.interpolate import BSpline
 
@@ -290,3 +291,38 @@ def test_a_hilbert_space_gp_under_counts():
     f = draws(sample(model=model, loss=pb.WSM()), "f")
     assert np.mean(np.abs(f.mean(axis=0) - np.sin(x)) < 3 * f.std(axis=0)) > 0.95
     assert f.std(axis=0).mean() < 0.15
+
+
+def two_components(y):
+    with pm.Model() as model:
+        means, sds = pm.Normal("means", [10, 60], 20), pm.HalfNormal("sds", 20, shape=2)
+        pm.NormalMixture("y", pm.Dirichlet("shares", np.ones(2)), means, sds, observed=y)
+    return model
+
+
+def test_a_narrow_component_cannot_hide_between_the_nodes_of_the_integral():
+    rng = np.random.default_rng(0)
+    y = np.r_[rng.normal(10, 0.2, 60), rng.normal(60, 15, 140)]
+    fit = sample(model=two_components(y), loss=pb.DensityPower())
+    assert_recovers(fit, 3, shares=[0.3, 0.7], sds=[0.2, 15])
+
+
+def test_a_component_that_collapses_onto_one_value_is_refused():
+    y = np.r_[np.full(60, 10.0), np.random.default_rng(0).normal(60, 15, 140)]
+    with pytest.raises(ValueError, match="'y' collapses onto the repeated value 10"):
+        sample(model=two_components(y), loss=pb.DensityPower())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_negative_binomials_dispersion_agrees_with_maximum_likelihood(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=500)
+    y = rng.poisson(np.exp(1 + 0.4 * x) * rng.gamma(10, 0.1, 500))
+    with pm.Model() as model:
+        mean = pm.math.exp(pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * x)
+        pm.NegativeBinomial("y", mean, pm.HalfCauchy("alpha", 10), observed=y)
+    fit = sample(model=model, loss=pb.WSM())
+    _, slope, dispersion = sm.NegativeBinomial(y, sm.add_constant(x)).fit(disp=False).params
+    log_alpha = np.log(draws(fit, "alpha"))
+    assert abs(log_alpha.mean() + np.log(dispersion)) < log_alpha.std()
+    assert abs(draws(fit, "b").mean() - slope) < draws(fit, "b").std()

@@ -10,6 +10,7 @@ import pymc_postbayes as pb
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.inference.metropolis.chains import run_chains
 from pymc_postbayes.inference.metropolis.mixture import Mixture
+from pymc_postbayes.inference.metropolis.scout import unreached_mass
 from pymc_postbayes.inference.metropolis.surface import emulated
 from pymc_postbayes.inference.sweep import gradients_at, quickened, values_at
 from tests.helpers import assert_same_law, draws, method, posterior_of, sample
@@ -133,3 +134,15 @@ def test_kinked_priors_that_outweigh_the_data_are_drawn_by_the_chains():
         pm.Normal("y", 1e-3 * b, 1, observed=np.zeros(6))
     found = run_chains(posterior_of(model, pb.LogLoss()), 4, 1000, np.random.default_rng(0))
     assert stats.kstest(found.theta[::4].ravel(), stats.laplace.cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize(("bend", "is_missed"), [(0.0, False), (0.5, True)])
+def test_scouts_find_the_ends_of_a_curved_ridge_and_nothing_on_a_straight_one(bend, is_missed):
+    with pm.Model() as model:
+        pm.Normal("b", bend * pm.Normal("a") ** 2, 0.2)
+        pm.Normal("y", pm.Normal("c"), 1, observed=[0.0])
+    objective, rng = posterior_of(model, pb.LogLoss()).objective(), np.random.default_rng(0)
+    narrow = Mixture.gaussian(np.zeros(3), np.diag([0.6, 0.25, 0.7]))
+    theta, log_proposal = narrow.draw(2000, rng)
+    log_weight = -objective.value(theta) - log_proposal
+    assert (unreached_mass(objective, narrow, theta, log_weight, rng) > 0.001) == is_missed

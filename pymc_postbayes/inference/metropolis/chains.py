@@ -82,7 +82,7 @@ class _Proposal:
         log_weight = np.nan_to_num(log_density - log_proposal, False, -np.inf, -np.inf, -np.inf)
         return _Batch(drawn, theta, log_density, log_weight)
 
-    def adapted(self, batch: _Batch, rng: np.random.Generator) -> Self:
+    def adapted(self, batch: _Batch, rng: np.random.Generator, widen: bool) -> Self:
         # Capping the largest weights keeps a poor start from collapsing onto a few draws.
         cap = np.sort(batch.log_weight)[-10 if batch.efficiency > 0.1 else -40]
         usable = np.isfinite(batch.log_weight)
@@ -91,7 +91,7 @@ class _Proposal:
         if conditional is not None:
             conditional = conditional.refined(batch.theta[usable], weights > 0.01, rng)
         mixture = self.mixture.refitted(x, weights, rng)
-        if batch.efficiency < 0.5:  # draws that missed part of the mass understate its spread
+        if widen:  # draws that missed part of the mass understate its spread
             mixture = replace(mixture, factor=mixture.factor * (1 + 0.5 / x.shape[1]))
         return replace(self, mixture=mixture, conditional=conditional)
 
@@ -114,9 +114,10 @@ def run_chains(
         while (thinning := _thinning(batch.weights)) <= limit:
             missing = max(thinning * chains * draws, _LEAST_PROPOSALS) - len(batch.theta)
             if missing <= 0:
-                is_whole = _reaches_all_mass(proposal, batch, posterior, rng)
-                return _walk(batch, chains, draws, rng) if is_whole else None
+                break
             batch = batch.joined(proposal.draw(min(missing, 3 * len(batch.theta)), rng))
+        if thinning <= limit and _reaches_all_mass(proposal, batch, posterior, rng):
+            return _walk(batch, chains, draws, rng)
     return None
 
 
@@ -155,7 +156,7 @@ def _adapt(
         is_done = number >= n_forced and (batch.efficiency > _AMPLE or idle == 2)
         if is_done or np.isfinite(batch.log_weight).mean() < 0.2:
             break
-        proposal = proposal.adapted(pooled, rng)
+        proposal = proposal.adapted(pooled, rng, widen=is_forced or pooled.efficiency < 0.5)
         batch = proposal.draw(_ROUND_DRAWS, rng)
         idle = 0 if batch.efficiency > 1.1 * best[1].efficiency else min(idle + 1, 2)
         if number < n_forced or batch.efficiency > 0.9 * best[1].efficiency:
