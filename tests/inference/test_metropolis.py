@@ -142,7 +142,7 @@ def test_scouts_find_the_ends_of_a_curved_ridge_and_nothing_on_a_straight_one(be
         pm.Normal("b", bend * pm.Normal("a") ** 2, 0.2)
         pm.Normal("y", pm.Normal("c"), 1, observed=[0.0])
     objective, rng = posterior_of(model, pb.LogLoss()).objective(), np.random.default_rng(0)
-    narrow = Mixture.gaussian(np.zeros(3), np.diag([0.6, 0.25, 0.7]))
+    narrow = Mixture.gaussian(np.zeros(3), np.diag([0.9, 0.25, 0.65]))
     theta, log_proposal = narrow.draw(2000, rng)
     log_weight = -objective.value(theta) - log_proposal
     assert (unreached_mass(objective, narrow, theta, log_weight, rng) > 0.001) == is_missed
