@@ -9,7 +9,7 @@ from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import batches
 from pymc_postbayes.core.term import DataTerm
-from pymc_postbayes.inference.series import tabulated
+from pymc_postbayes.inference.tabulate import tabulated
 
 
 def quickened(objective: Objective, mode: np.ndarray, factor: np.ndarray) -> Objective:
