@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from scipy import special
 
 from pymc_postbayes.calibration.judge import Judge, fit_to_kept
 from pymc_postbayes.calibration.roles import Hierarchy
 from pymc_postbayes.calibration.start import CUTOFF, bulk_rows
+from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Parameters, positions
+from pymc_postbayes.core.predictor import Predictor
+from pymc_postbayes.graphs.degree import degree
 
 type Keeps = list[np.ndarray]
 
 _START_SPREADS = (1e-7, 0.5, 0.02, 0.5, 0.02, 0.5)  # in prior sds
-_MIXTURE_CUTOFF = 100  # robust sds
+_MIXTURE_CUTOFFS = np.geomspace(9, 130, 8)  # robust sds
+_MAX_LEAPS, _LEAP_ENTRIES, _LEAP_EVALUATIONS = 64, 2**16, 20
+_LEAP_SPREAD = 1.2  # in prior sds
 _OUTLIER_COST = 5.5  # nats above a typical row, when starts are compared
 _SAME_FIT = 0.01  # nats in a row
 _TRIAL_ATTEMPTS = 7  # a component that collapses onto tied rows would take any number
@@ -47,19 +54,19 @@ class BulkSearch:
         is_linear = not self._has_mixture and all(
             predictor.function.degree(free) <= 1
             for judge in self.judges
-            for predictor in judge.density.rows.predictors
-            if judge.term.varies_by_row(predictor)
+            for predictor in _varying(judge)
         )
         if is_linear:
             [best] = self._fit(theta[None], self._keeps(self.parameters.probe), 100)
         else:
             best = self._best(list(self._trials(theta)))
+            best = self._best([best, *self._leap(best)])
         return best.theta, best.keeps
 
     def _trials(self, theta: np.ndarray) -> Iterator[_Fit]:
         """Try several starts, for a model that is not linear in its free variables."""
         rng, moving = np.random.default_rng(0), self._moving
-        sds = np.nan_to_num(replace(self.rest, losses=()).sds(self.parameters.initial), posinf=1)
+        sds = self._prior_sds
         starts = np.tile(theta, (len(_START_SPREADS), 1))
         starts[:, moving] += (rng.normal(size=starts.shape) * np.outer(_START_SPREADS, sds))[
             :, moving
@@ -68,6 +75,7 @@ class BulkSearch:
         selections: dict[float | None, Keeps] = {None: self._keeps(None)}
         if self._has_mixture and not _agree(strict := self._keeps(None, CUTOFF), selections[None]):
             selections[CUTOFF] = strict
+        wider = self._at_gaps() if self._has_mixture else []
         for cutoff, keeps in selections.items():
             reached: list[np.ndarray] = []
             for fit in self._fit(starts, keeps):
@@ -79,8 +87,51 @@ class BulkSearch:
                 for _ in range(2):
                     fit = self._refit(fit, self._keeps(fit.theta, cutoff))
                 yield fit
-                if self._has_mixture and cutoff is None:
-                    yield self._refit(fit, self._keeps(None, _MIXTURE_CUTOFF))
+                if cutoff is None:
+                    yield from (self._refit(fit, more) for more in wider)
+
+    def _at_gaps(self) -> list[Keeps]:
+        """Return ever wider selections, each ending at a gap, that take in remote clusters."""
+        ladder = [self._keeps(None, cutoff) for cutoff in _MIXTURE_CUTOFFS]
+        found: list[Keeps] = []
+        for keeps, following in zip(ladder, [*ladder[1:], ladder[-1]], strict=True):
+            if _agree(keeps, following) and not (found and _agree(keeps, found[-1])):
+                found.append(keeps)
+        return found
+
+    def _leap(self, fit: _Fit) -> Iterator[_Fit]:
+        """Look for a better fit across the priors of what is not linear, such as a frequency."""
+        graphs = [p.graph for judge in self.judges for p in _varying(judge)]
+        blocks = self.parameters.blocks
+        curved = [b for b in blocks if any(degree(graph, {b.rv: 1}) > 1 for graph in graphs)]
+        index = np.intersect1d(positions(curved), self._moving)
+        count = min(_LEAP_ENTRIES // sum(judge.term.n_rows for judge in self.judges), _MAX_LEAPS)
+        if self._has_mixture or not (len(index) and count and fit.is_final):
+            return
+        self._select(fit.keeps)
+        objective = fit_to_kept(self.rest, self.judges, fit.theta)
+        factor = np.zeros((len(fit.theta), len(self._moving)))
+        precision = objective.hessian(fit.theta)[np.ix_(self._moving, self._moving)]
+        factor[self._moving] = inverse_root(precision)
+        starts, rng = np.tile(fit.theta, (count, 1)), np.random.default_rng(0)
+        levels = (rng.permuted(np.indices((count, len(index)))[0], axis=0) + 0.5) / count
+        reach = _LEAP_SPREAD * self._prior_sds[index]
+        starts[:, index] = self.parameters.initial[index] + reach * special.ndtri(levels)
+        found = objective.minimise(starts, factor, tolerance=0.1, max_evaluations=_LEAP_EVALUATIONS)
+        best = np.argmin(np.nan_to_num(found.value, nan=np.inf))
+        if found.value[best] < objective.value(fit.theta[None])[0] - 1:
+            [fit] = self._fit(found.theta[best, None], fit.keeps)
+            for _ in range(2):
+                fit = self._refit(fit, self._keeps(fit.theta))
+            yield fit
+
+    @cached_property
+    def _prior_sds(self) -> np.ndarray:
+        return np.nan_to_num(replace(self.rest, losses=()).sds(self.parameters.initial), posinf=1)
+
+    def _select(self, keeps: Keeps) -> None:
+        for judge, keep in zip(self.judges, keeps, strict=True):
+            judge.keep = keep
 
     def _best(self, fits: Sequence[_Fit]) -> _Fit:
         """Choose by the likelihood of all rows, with a fixed cost for each outlier."""
@@ -104,8 +155,7 @@ class BulkSearch:
         return self._fit(fit.theta[None], keeps)[0]
 
     def _fit(self, starts: np.ndarray, keeps: Keeps, attempts: int = _TRIAL_ATTEMPTS) -> list[_Fit]:
-        for judge, keep in zip(self.judges, keeps, strict=True):
-            judge.keep = keep
+        self._select(keeps)
         if not all(judge.density.normalised for judge in self.judges):
             return [_Fit(self._match_scores(start), keeps, is_final=False) for start in starts]
         objective = fit_to_kept(self.rest, self.judges, starts[0])
@@ -133,6 +183,10 @@ class BulkSearch:
                 losses = judge.deviance(at)[1] + np.log(judge.profile.width if judge.profile else 1)
             found.append(np.nan_to_num(losses, nan=1e300))
         return found
+
+
+def _varying(judge: Judge) -> list[Predictor]:
+    return [each for each in judge.density.rows.predictors if judge.term.varies_by_row(each)]
 
 
 def _agree(keeps: Keeps, others: Keeps) -> bool:

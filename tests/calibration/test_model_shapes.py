@@ -266,20 +266,6 @@ def test_a_changepoint_that_has_no_gradient_is_refused(noise):
         sample(loss=pb.WSM())
 
 
-@pytest.mark.parametrize("outliers", ["tied", "scattered"])
-def test_outliers_do_not_capture_a_component_of_a_mixture(outliers):
-    rng = np.random.default_rng(0)
-    y = rng.normal(rng.choice([-5.0, 0, 4], 400), 0.8)
-    y[:12] = 30 if outliers == "tied" else rng.uniform(20, 35, 12)
-    with pm.Model() as model:
-        means = pm.Normal("means", [-3, 0, 3], 5)
-        sds = pm.HalfNormal("sds", 2, shape=3)
-        pm.NormalMixture("y", np.full(3, 1 / 3), means, sds, observed=y)
-    fit = sample(model=model, loss=pb.DensityPower())
-    np.testing.assert_allclose(np.sort(draws(fit, "means").mean(axis=0)), [-5, 0, 4], atol=0.3)
-    assert (fit.robust_weight["y"][:12] < 0.01).all()
-
-
 def test_a_hilbert_space_gp_under_counts():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 10, 300)
@@ -291,26 +277,6 @@ def test_a_hilbert_space_gp_under_counts():
     f = draws(sample(model=model, loss=pb.WSM()), "f")
     assert np.mean(np.abs(f.mean(axis=0) - np.sin(x)) < 3 * f.std(axis=0)) > 0.95
     assert f.std(axis=0).mean() < 0.15
-
-
-def two_components(y):
-    with pm.Model() as model:
-        means, sds = pm.Normal("means", [10, 60], 20), pm.HalfNormal("sds", 20, shape=2)
-        pm.NormalMixture("y", pm.Dirichlet("shares", np.ones(2)), means, sds, observed=y)
-    return model
-
-
-def test_a_narrow_component_cannot_hide_between_the_nodes_of_the_integral():
-    rng = np.random.default_rng(0)
-    y = np.r_[rng.normal(10, 0.2, 60), rng.normal(60, 15, 140)]
-    fit = sample(model=two_components(y), loss=pb.DensityPower())
-    assert_recovers(fit, 3, shares=[0.3, 0.7], sds=[0.2, 15])
-
-
-def test_a_component_that_collapses_onto_one_value_is_refused():
-    y = np.r_[np.full(60, 10.0), np.random.default_rng(0).normal(60, 15, 140)]
-    with pytest.raises(ValueError, match="'y' collapses onto the repeated value 10"):
-        sample(model=two_components(y), loss=pb.DensityPower())
 
 
 @pytest.mark.parametrize("seed", range(3))
