@@ -14,13 +14,16 @@ import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 
-from pymc_postbayes.graphs.loops import is_forward_loop, run_loop, run_loops
+from pymc_postbayes.graphs.loops import run_loop, run_loops
 from pymc_postbayes.graphs.operations import Function, implementation
 from pymc_postbayes.graphs.walk import inline, vectorised
 
 type Special = Callable[[Apply], Function | None]
+
+_COMPILED_CALL = 250  # NumPy calls that take as long as entering one compiled scan of a batch
 
 
 class Step(NamedTuple):
@@ -125,7 +128,7 @@ def evaluate(output: Variable) -> np.ndarray:
 
 def uncompiled(node: Apply, special: Special | None = None) -> Function | None:
     """Give a scan a loop in Python, for a Program that runs too seldom to repay compiling it."""
-    if not is_forward_loop(node.op):
+    if not isinstance(node.op, Scan):
         return None
     inputs = [var.type() for var in node.op.fgraph.inputs]
     step = Program.from_graph(inputs, inline(node.op.fgraph.bind(inputs)), special or uncompiled)
@@ -134,11 +137,19 @@ def uncompiled(node: Apply, special: Special | None = None) -> Function | None:
 
 def _batch_of_loops(node: Apply) -> Function | None:
     op: Any = node.op.core_op if isinstance(node.op, Blockwise) else None
-    if not is_forward_loop(op) or op.info.as_while or node.inputs[0].type.shape != (1,):
+    if not isinstance(op, Scan) or op.info.as_while or node.inputs[0].ndim != 1:
         return None
     inputs = [var.type() for var in op.fgraph.inputs]
     batch, outputs = vectorised(inline(op.fgraph.bind(inputs)), inputs)
-    return partial(run_loops, op.info, Program.from_graph(batch, outputs))
+    step, one_by_one = Program.from_graph(batch, outputs), implementation(node)
+
+    def run(n_steps: np.ndarray, *outer: np.ndarray) -> Sequence[Any]:
+        is_quicker = n_steps[0] * len(step.steps) < _COMPILED_CALL * max(map(len, outer))
+        if is_quicker and not np.ptp(n_steps):
+            return run_loops(op.info, step, int(n_steps[0]), *outer)
+        return one_by_one(n_steps, *outer)
+
+    return run
 
 
 def _stored_value(var: Variable) -> Any:

@@ -70,6 +70,12 @@ def test_a_batch_of_scans_equals_one_scan_at_a_time():
         non_sequences=rate,
         return_updates=False,
     )
-    rates = np.array([0.2, -0.5, 0.9])
-    expected = [signal.lfilter([1], [1, -a], np.sin(np.arange(20.0)), zi=[a])[0] for a in rates]
-    np.testing.assert_allclose(ArrayFunction([rate], path, {}).value(rates), expected, atol=1e-12)
+    rates, function = np.linspace(-0.9, 0.9, 8), ArrayFunction([rate], path, {})
+
+    def expected(rates):
+        return np.array([signal.lfilter([1], [1, -a], np.sin(range(20)), zi=[a])[0] for a in rates])
+
+    values, slopes = function.value_and_pullback(rates, cotangent=np.ones((1, 20)))
+    np.testing.assert_allclose(values, expected(rates), atol=1e-12)
+    differences = (expected(rates + 1e-6) - expected(rates - 1e-6)).sum(axis=1) / 2e-6
+    np.testing.assert_allclose(slopes, differences, 1e-6)

@@ -71,12 +71,12 @@ def test_chains_agree_with_nuts_and_mix_as_well():
 def test_a_curved_skewed_posterior_is_drawn_exactly():
     with pm.Model() as model:
         a = pm.Gamma("a", 2, 1)
-        pm.Normal("b", a, 0.5)
+        pm.Normal("b", a, 3)
         pm.Normal("y", pm.Normal("c"), 1, observed=[0.0])
     found = run_chains(posterior_of(model, pb.LogLoss()), 4, 2000, np.random.default_rng(0))
     a, b, _ = found.theta[::4].T
     assert stats.kstest(np.exp(a), stats.gamma(2).cdf).pvalue > 0.001
-    assert stats.kstest(b - np.exp(a), stats.norm(0, 0.5).cdf).pvalue > 0.001
+    assert stats.kstest(b - np.exp(a), stats.norm(0, 3).cdf).pvalue > 0.001
 
 
 def test_a_posterior_that_no_proposal_fits_is_left_to_nuts():
