@@ -44,7 +44,7 @@ def run_chains(
         batch = _enough_proposals(posterior, chains * draws, rng)
     except np.linalg.LinAlgError:  # the posterior is too degenerate for any Gaussian
         return None
-    return batch and _walk(batch, chains, draws, rng)
+    return None if batch is None else _walk(batch, chains, draws, rng)
 
 
 def _enough_proposals(posterior: Posterior, size: int, rng: np.random.Generator) -> Batch | None:

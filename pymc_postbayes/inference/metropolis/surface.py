@@ -46,7 +46,7 @@ def emulated(
     design, lower = np.zeros((size, len(z), n_terms(size, degree))), Monomials(size, degree - 1)(z)
     for part, products, powers in zip(design, *monomials.derivatives, strict=True):
         part[:, products] = powers * lower
-    coefficients = linalg.lstsq(np.vstack(design), slopes.T.ravel(), lapack_driver="gelsy")[0]
+    coefficients = linalg.lstsq(np.concatenate(design), slopes.T.ravel(), lapack_driver="gelsy")[0]
     errors = values_at(losses, mode + checks @ factor.T) - monomials(checks) @ coefficients
     if not errors.std() < _TOLERANCE:
         return exact
