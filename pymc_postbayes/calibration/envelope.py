@@ -7,7 +7,7 @@ model cannot tell a minor mode from outliers.
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from pymc_postbayes.calibration.judge import Judge
 from pymc_postbayes.core.density import Density
@@ -33,7 +33,10 @@ class EnvelopeJudge(Judge):
     @np.errstate(over="ignore")
     def reweigh(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         z, at, one = self.density.z, self.term.at(theta), np.ones(1)
-        centre, spread = np.median(z), stats.median_abs_deviation(z, scale="normal") or z.std()
+        centre, spread = (
+            np.median(z),
+            scipy.stats.median_abs_deviation(z, scale="normal") or z.std(),
+        )
 
         def fall(y: Any) -> Any:
             return np.log(10) / default_power(1) * ((y - centre) / (_ENVELOPE_SDS * spread)) ** 4

@@ -84,12 +84,11 @@ class Predictor:
         for columns in _chunks(len(self.index), self.size, _CHUNK_ENTRIES if wide else 2**25):
             chunk = self.function.derivatives(theta, self.index[columns])
             chunks.append(sparse.csr_array(chunk) if wide else chunk)
-            if len(chunks) == 1:
-                check_memory(
-                    3 * chunks[0].size * len(self.index) / len(chunk),
-                    f"The Jacobian of {self.size:,} rows in {len(self.index):,} parameters",
-                    "Use fewer rows or parameters.",
-                )
+            check_memory(
+                3 * chunks[-1].size * (len(self.index) - columns.start) / len(chunk),
+                f"The Jacobian of {self.size:,} rows in {len(self.index):,} parameters",
+                "Use fewer rows or parameters.",
+            )
         if not wide:
             return np.ascontiguousarray(np.vstack(chunks) if len(chunks) > 1 else chunks[0]).T
         jacobian = sparse.vstack(chunks).T.tocsr()

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_postbayes.calibration.posterior import Posterior
-from pymc_postbayes.core.draws import in_chains
+from pymc_postbayes.core.draws import as_dataset, in_chains
 from pymc_postbayes.core.memory import check_memory
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.graphs.walk import rebuild, sources
@@ -147,13 +146,7 @@ class Result:
         dims: dict | None = None,
         sample_dims: Sequence[str] = (),
     ) -> xr.Dataset:
-        return dict_to_dataset(
-            values,
-            coords=self.coords,
-            dims=dims or self.dims,
-            sample_dims=list(sample_dims),
-            check_conventions=False,
-        )
+        return as_dataset(values, self.coords, dims or self.dims, sample_dims)
 
     def _draws(self, values: Mapping[str, np.ndarray], chains: int) -> xr.Dataset:
         return self._dataset(in_chains(values, chains), sample_dims=["chain", "draw"])

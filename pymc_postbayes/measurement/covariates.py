@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.basic import Variable
-from scipy import special, stats
+from scipy import special
 
 from pymc_postbayes.core.inputs import first
 from pymc_postbayes.graphs.program import Program, evaluate
@@ -107,7 +108,7 @@ def _apply(method: Callable, law: Variable, at: np.ndarray, like: np.ndarray, wh
 def normal_rule(dimension: int, level: int) -> tuple[np.ndarray, np.ndarray]:
     """Return nodes and weights with the first two moments of a standard normal."""
     if dimension > 2:
-        half = special.ndtri(stats.qmc.Sobol(dimension, seed=0).random(16 * 2**level))
+        half = special.ndtri(scipy.stats.qmc.Sobol(dimension, seed=0).random(16 * 2**level))
         nodes, weights = np.vstack([half, -half]), np.full(2 * len(half), 0.5 / len(half))
     else:
         reach = 3 + 0.3 * level
@@ -183,7 +184,7 @@ class Covariates:
         others = (others - others.mean(axis=0)) / (others.std(axis=0) + 1e-300)
         axes, sizes, _ = np.linalg.svd(np.column_stack([np.ones(len(others)), others]), False)
         # An error this large leaves its row nothing to say of the covariate's spread.
-        spread = stats.median_abs_deviation(records, scale="normal")
+        spread = scipy.stats.median_abs_deviation(records, scale="normal")
         is_near = np.abs(records - np.median(records, axis=0)) <= _REMOTE * spread + 1e300 * (
             spread == 0
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.basic import Variable
-from scipy import stats
 
 from pymc_postbayes.core.kernels import DEFAULT_BANDWIDTH, Kernel
 from pymc_postbayes.core.rows import Column, Rows
@@ -182,7 +182,7 @@ class RowWise:
         sds *= np.maximum(1.48 * np.median(np.abs(errors / sds)[:, kept], axis=1), 1)[:, None]
         with np.errstate(over="ignore"):
             distance = np.linalg.norm(errors / sds, axis=0)
-        reach = stats.chi.isf(2 * stats.norm.sf(_CUTOFF), term.event_size)
+        reach = scipy.stats.chi.isf(2 * scipy.stats.norm.sf(_CUTOFF), term.event_size)
         reach = max(reach, np.quantile(np.linalg.norm(spread / sds[:, None], axis=0), 0.9995))
         closeness = 0.1 ** np.minimum(distance / reach, 1e3) ** 2
         unit = DEFAULT_BANDWIDTH * np.sqrt(term.event_size) * sds if unit is None else unit[:, None]

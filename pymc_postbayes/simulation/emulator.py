@@ -5,8 +5,9 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.basic import Variable
-from scipy import special, stats
+from scipy import special
 
 from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.monomials import n_terms
@@ -19,7 +20,7 @@ MAX_DEGREE = 4
 def design(theta: np.ndarray, factor: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
     """Spread points evenly around θ at the positions `index`, as Normal draws would be."""
     root = np.linalg.qr(factor[index].T, mode="r")
-    uniform = stats.qmc.Halton(len(index), seed=0).random(size)
+    uniform = scipy.stats.qmc.Halton(len(index), seed=0).random(size)
     points = np.tile(theta, (size, 1))
     points[:, index] += special.ndtri(uniform) @ root
     return points

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import linalg, spatial, stats
+import scipy
+from scipy import linalg, spatial
 
 from pymc_postbayes.core.kernels import Kernel
 
@@ -86,7 +87,7 @@ def resolving_lengths(points: np.ndarray, counts: np.ndarray) -> tuple[float, ..
     """Return bandwidths from 1 down to the narrowest mode's scale, for points in their unit."""
     sample = subsample(points, counts, int(np.clip(counts.sum(), 2, _MAX_PAIRED)))
     distances = spatial.distance.pdist(np.clip(sample.T, -1e150, 1e150))
-    normal = np.divide(*stats.chi.ppf([0.05, 0.5], len(points)))
+    normal = np.divide(*scipy.stats.chi.ppf([0.05, 0.5], len(points)))
     finest = np.quantile(distances[distances > 0], 0.05) / normal if len(distances) > 100 else 1
     if finest > 0.5 and not (len(sample) == 1 and _has_detail(sample[0])):
         return (1.0,)
@@ -115,7 +116,7 @@ def robust_scales(points: np.ndarray, counts: np.ndarray, name: str) -> np.ndarr
 
     scales = np.array([median_distance(x[None]) for x in sample])
     if not scales.all():
-        share = stats.mode(sample[np.argmin(scales)]).count / sample.shape[1]
+        share = scipy.stats.mode(sample[np.argmin(scales)]).count / sample.shape[1]
         raise ValueError(
             f"The data of '{name}' are so tied that their bandwidth is 0: {share:.0%} of the rows "
             "have the same value. Give pb.MMD a bandwidth, in the units of the data."

@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+import scipy
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
@@ -14,7 +15,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.random.op import RandomVariable
-from scipy import special, stats
+from scipy import special
 
 from pymc_postbayes.graphs.calculus import ArrayFunction, derivative
 from pymc_postbayes.graphs.forward import Sampler, resize
@@ -58,7 +59,7 @@ class Nodes:
         if dimension == 1 and not is_even:
             z = np.linspace(-_REACH, _REACH, size)
             return z[:, None], special.softmax(-(z**2) / 2)
-        points = stats.qmc.Sobol(dimension, seed=size).random(size)
+        points = scipy.stats.qmc.Sobol(dimension, seed=size).random(size)
         return special.ndtri(np.clip(points, 1e-9, 1 - 1e-9)), np.full(size, 1 / size)
 
     def simulate(self, thetas: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+import scipy
 from pytensor.tensor.random.op import RandomVariable
-from scipy import special, stats
+from scipy import special
 
 from pymc_postbayes.core.parameters import Parameters
 from pymc_postbayes.core.recipe import Observation
@@ -141,7 +142,7 @@ class Replicates:
         sets = self.draw(theta, 1, _TRIALS) if self.term.groups is None else None
         if sets is None:
             return
-        ranks = stats.rankdata(sets, axis=1)
+        ranks = scipy.stats.rankdata(sets, axis=1)
         ranks -= ranks.mean(axis=1, keepdims=True)
         pairs = ranks[..., 1:] * ranks[..., :-1]
         correlation = pairs.sum() / max(np.sum(ranks**2), 1e-300)
@@ -181,7 +182,7 @@ def _rows_are_alike(sets: np.ndarray) -> bool:
     if sets.shape[2] > _MAX_COMPARED:
         sets = sets[..., np.random.default_rng(0).choice(sets.shape[2], _MAX_COMPARED, False)]
     _, n_sets, n_rows = sets.shape
-    ranks = stats.rankdata(sets, axis=2) / n_rows
+    ranks = scipy.stats.rankdata(sets, axis=2) / n_rows
     for scores in (*ranks, *np.abs(ranks - 0.5)):
         between, within = n_sets * scores.mean(axis=0).var(), scores.var(axis=0, ddof=1).mean()
         if between > 1e-12:

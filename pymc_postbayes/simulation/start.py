@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
-from scipy import special, stats
+import scipy
+from scipy import special
 
 from pymc_postbayes.core.kernels import Kernel
 from pymc_postbayes.core.objective import Objective
@@ -56,7 +57,7 @@ class Start:
 
     def candidates(self, size: int = _CANDIDATES) -> np.ndarray:
         """Return the initial point, and plausible points at the prior's scale and at others."""
-        noise = special.ndtri(stats.qmc.Sobol(len(self.sds), seed=size).random(size))
+        noise = special.ndtri(scipy.stats.qmc.Sobol(len(self.sds), seed=size).random(size))
         shrinks = np.random.default_rng(0).choice(_SHRINKS, size) * (np.arange(size) > 0)
         points = self.term.parameters.probe + shrinks[:, None] * self.sds * noise
         return points[~(self.prior.value(points) > self._usual_prior + 5 + len(self.sds))]
@@ -67,7 +68,7 @@ class Start:
         data = subsample(term.points, term.counts, _SIMULATIONS)
         centre = np.median(data, axis=1)[:, None]
         # Tied data have no scale of their own, but with a given bandwidth they need none.
-        is_tied = not stats.iqr(data, axis=1).all()
+        is_tied = not scipy.stats.iqr(data, axis=1).all()
         scale = (unit if is_tied else robust_scales(term.points, term.counts, term.name))[:, None]
         data, n_rows = (data - centre) / scale, min(term.counts.sum(), _SIMULATIONS)
 
