@@ -26,6 +26,7 @@ from pymc_postbayes.graphs.walk import inline, vectorised
 type Derivation = Callable[[list[Variable], Variable], tuple[list[Variable], list[Variable]]]
 
 _UNBATCHED = slice(0)
+_FEW, _LONG_PROGRAM = 100, 400
 _SMALL_CONSTANT = 8  # shapes and axes, which vectorising has to see
 # Multiplying out a bracket turns an exact residual into a difference of large numbers.
 _RISKY = ("local_greedy_distributor",)
@@ -96,11 +97,13 @@ class _Function:
         other._programs = {}
         return other
 
+    def _derived(self, derive: Derivation, batched: slice | None) -> Program:
+        return _derive(self._graph, self._n_passive, len(self._values), derive, batched)
+
     def _program(self, derive: Derivation, batched: slice | None) -> Program:
         key = derive, batched
         if key not in self._programs:
-            derived = _derive(self._graph, self._n_passive, len(self._values), derive, batched)
-            program = derived.given(dict(enumerate(self._values.values())))
+            program = self._derived(derive, batched).given(dict(enumerate(self._values.values())))
             self._programs[key] = (
                 fuse(program) if self._is_fused and batched != _UNBATCHED else program
             )
@@ -150,6 +153,11 @@ class ArrayFunction(_Function):
             results = self._program(derive, _UNBATCHED)(*single, *(x[0] for x in batch))
             return [x[None] for x in results]
         batch = [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in batch]
+        # Vectorising a long gradient can take minutes, which a few entries would never repay.
+        is_few = derive is _value_and_pullback and size <= _FEW
+        if is_few and len(self._derived(derive, _UNBATCHED).steps) > _LONG_PROGRAM:
+            alone = self._program(derive, _UNBATCHED)
+            return list(map(np.array, zip(*map(alone, *batch), strict=True)))
         results = self._program(derive, slice(len(single), None))(*single, *batch)
         return [x if len(x) == size else np.broadcast_to(x, (size, *x.shape[1:])) for x in results]
 

@@ -18,11 +18,12 @@ from pymc_postbayes.core.minimise import inverse_root
 from pymc_postbayes.core.objective import Objective
 from pymc_postbayes.core.parameters import Block, positions, quadratic_blocks
 from pymc_postbayes.inference.grid import Grid, fit_grid
-from pymc_postbayes.inference.sweep import values_at
+from pymc_postbayes.inference.sweep import row_entries, values_at
 from pymc_postbayes.inference.truncated import draw_truncated
 
 _MAX_SCALARS = 2
 _MAX_CACHED_ENTRIES = 2**25
+_COSTLY_ENTRIES = 5000
 _MAX_FLOPS = 2**38
 _LARGE_FALL = 1e6  # nats, beyond which completing the square may be mostly rounding
 
@@ -51,7 +52,7 @@ def draw_exactly(
         _split(*component) for component in posterior.objective().components(parameters.blocks)
     ]
     if only_if_quick and any(map(_is_slow, parts)):
-        raise NotAnalytic("every node of its grid needs a Jacobian of its own")
+        raise NotAnalytic("its grid would be slow")
     # The parts that are likeliest to have no exact sampler come first, so that no work is wasted.
     for part in sorted(parts, key=lambda part: -len(positions(part.scalars))):
         inner, outer = positions(part.gaussian), positions(part.scalars)
@@ -74,11 +75,14 @@ def _split(blocks: list[Block], objective: Objective) -> _Part:
 
 
 def _is_slow(part: _Part) -> bool:
-    """Say whether two scalars both multiply Gaussian variables, as non-centred scales do."""
+    """Say whether a grid of two scalars has a costly loss, or a new Jacobian, at every node."""
+    if len(positions(part.scalars)) != _MAX_SCALARS:
+        return False
+    if not part.gaussian:
+        merged = part.objective.merged()
+        return sum(row_entries(merged, *loss) for loss in merged.losses) > _COSTLY_ENTRIES
     predictors = [each for _, rows in part.objective.losses for each in rows.predictors]
-    return bool(part.gaussian) and any(
-        len(set(each.function.blocks) & set(part.scalars)) > 1 for each in predictors
-    )
+    return any(len(set(each.function.blocks) & set(part.scalars)) > 1 for each in predictors)
 
 
 def _draw_gaussian(
