@@ -12,9 +12,10 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from scipy import sparse
 
+from pymc_postbayes.core.differences import central_differences
 from pymc_postbayes.core.parameters import Block, Parameters
 from pymc_postbayes.core.predictor import Matrix, Predictor, dense
-from pymc_postbayes.core.sums import add_gram, batches, weighted, weighted_sum
+from pymc_postbayes.core.sums import add_gram, weighted, weighted_sum
 from pymc_postbayes.graphs.calculus import ArrayFunction, ScalarFunction
 from pymc_postbayes.graphs.degree import degree
 from pymc_postbayes.graphs.program import Program
@@ -107,6 +108,12 @@ class Rows:
         """Return rows of the same kind and predictors, with another expression."""
         other = copy(self)
         other.expression, other.columns, other._functions = expression, columns, {}
+        return other
+
+    def with_predictors(self, predictors: list[Predictor]) -> Self:
+        """Return the same rows, with their predictors in other forms."""
+        other = copy(self)
+        other.slots, other.predictors = dict(zip(self.slots, predictors, strict=True)), predictors
         return other
 
     def computed_by(self, function: Any) -> Self:
@@ -273,40 +280,13 @@ class Rows:
             parts.append((predictor.index, scaled @ predictor.jacobian(theta)))
         return parts
 
-    @np.errstate(all="ignore")
     def _differences(
         self, at: Mapping[Predictor, np.ndarray], tangents: list[np.ndarray], weights: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Differentiate the rows, and their sum's gradient, by central differences.
-
-        Second derivatives of a loss on arrays make graphs that take minutes to derive. The steps
-        are refined to a small fraction of the distance over which the rows' losses change.
-        """
-        x, size = self._arguments(at), len(tangents[0])
-
-        def difference(chosen: np.ndarray) -> list[np.ndarray]:
-            step, half = steps[chosen, None], len(chosen)
-            moves = [np.r_[step * t[chosen], -step * t[chosen]] for t in tangents]
-            moved = [*map(np.add, x, moves), *x[len(moves) :]]
-            found = self._function.value_and_pullback(*moved, cotangent=weights)
-            return [(a[:half] - a[half:]) / (2 * step) for a in found]
-
         is_quadratic = degree(self.expression, dict.fromkeys(self.slots, 1)) <= 2
-        steps, pending = np.full(size, 1.0 if is_quadratic else 1e-4), np.arange(size)
-        rows, *slopes = results = [np.empty((size, a.shape[1])) for a in (weights, *tangents)]
         entries = max(self.work, *(column.value.size for column in self.columns.values()))
-        for _ in range(1 if is_quadratic else 6):
-            for chosen in batches(pending, 2 * entries):
-                for whole, part in zip(results, difference(chosen), strict=True):
-                    whole[chosen] = part
-            bend = np.abs(sum(map(np.vecdot, tangents, slopes)))
-            # The distance over which a typical row's slope changes by its own size.
-            wanted = 1e-4 * weighted_sum(np.abs(rows), weights[0]) / bend
-            wanted = np.where(np.isfinite(bend), wanted, steps / 1e3)
-            is_off = np.abs(np.log(wanted / steps)) > np.log(30)
-            pending = np.flatnonzero(is_off & (wanted > 0) & np.isfinite(wanted))
-            steps[pending] = wanted[pending]
-        return rows, slopes
+        pullback, x = self._function.value_and_pullback, self._arguments(at)
+        return central_differences(pullback, x, tangents, weights, is_quadratic, entries)
 
     def _arguments(self, at: Mapping[Predictor, np.ndarray]) -> list[np.ndarray]:
         return [*(at[predictor] for predictor in self.predictors), *self._batched.values()]

@@ -9,6 +9,7 @@ from pymc_postbayes.core.parameters import positions
 from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import batches
 from pymc_postbayes.core.term import DataTerm
+from pymc_postbayes.inference.factored import factored
 from pymc_postbayes.inference.tabulate import tabulated
 
 
@@ -27,8 +28,8 @@ def quickened(objective: Objective, mode: np.ndarray, factor: np.ndarray) -> Obj
             slope = alone.value_and_gradient(mode[None])[1][0, index]
             quadratics.append(Quadratic(index, mode[index], hessian, slope))
             continue
-        counts = objective.row_weights(term, rows)[0]
-        rows = tabulated(rows, counts, mode, factor)
+        rows, counts = factored(rows, objective.row_weights(term, rows)[0], mode)
+        rows = tabulated(rows, counts, mode, factor) if rows.columns else rows
         losses.append((term, rows))
         weights[rows] = counts[None]
     return replace(objective, losses=losses, quadratics=quadratics, weights=weights)

@@ -146,3 +146,29 @@ def test_scouts_find_the_ends_of_a_curved_ridge_and_nothing_on_a_straight_one(be
     theta, log_proposal = narrow.draw(2000, rng)
     log_weight = -objective.value(theta) - log_proposal
     assert (unreached_mass(objective, narrow, theta, log_weight, rng) > 0.001) == is_missed
+
+
+@pytest.mark.parametrize("family", ["Normal", "Poisson"])
+def test_factored_predictors_leave_a_non_centred_posterior_as_it_is(family):
+    rng, group = np.random.default_rng(0), np.arange(600) % 12
+    x = rng.normal(size=600)
+    mean = np.exp(2 + rng.normal(0, 0.3, 12)[group] + 0.2 * x)
+    with pm.Model() as model:
+        level = pm.HalfNormal("sd", 1) * pm.Normal("z", shape=12)
+        fitted = pm.Normal("a", 0, 5) + level[group] + pm.Normal("b") * x
+        if family == "Normal":
+            y = rng.normal(np.log(mean), 0.5) + 20 * (np.arange(600) < 20)
+            pm.Normal("y", fitted, pm.HalfNormal("sigma", 1), observed=y)
+        else:
+            pm.Poisson("y", pm.math.exp(fitted), observed=rng.poisson(mean))
+    posterior = posterior_of(model, pb.WSM())
+    objective, mode = posterior.objective(), posterior.start
+    quick = quickened(objective, mode, 0.02 * np.eye(len(mode)))
+    [(_, rows)] = quick.losses
+    assert rows.predictors[0].matrix.shape == (15 if family == "Normal" else 600, 14)
+
+    theta = mode + 0.02 * rng.normal(size=(20, len(mode)))
+    value, gradient = objective.value_and_gradient(theta)
+    assert np.ptp(values_at(quick, theta) - value) < 0.01
+    np.testing.assert_allclose(0.02 * gradients_at(quick, theta), 0.02 * gradient, atol=0.01)
+    np.testing.assert_allclose(quick.hessian(mode), objective.hessian(mode), 1e-2, 0.1)
