@@ -118,7 +118,8 @@ def dose_response(n):
 def mixture(n):
     rng = np.random.default_rng(9)
     part = rng.choice(3, n, p=[0.3, 0.45, 0.25])
-    y = spoil(rng.normal(np.array([-5, 0, 4])[part], np.array([0.6, 1, 0.8])[part]), 40, rng)
+    y = rng.normal(np.array([-5, 0, 4])[part], np.array([0.6, 1, 0.8])[part])
+    y = spoil(y, rng.uniform(20, 60, n), rng)
     with pm.Model() as model:
         ordered = pm.distributions.transforms.ordered
         means = pm.Normal("means", 0, 5, shape=3, transform=ordered, initval=[-4, 0, 4])
