@@ -23,7 +23,9 @@ PARTS = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="part", help=f"of {PARTS}; by default all")
-parser.add_argument("--match", default="", help="a pattern for the titles of the calls to time")
+parser.add_argument(
+    "--match", default="", help="a pattern for the rows of speed or posterior_accuracy"
+)
 parser.add_argument("--sets", type=int, default=200, help="simulated data sets for each row")
 parser.add_argument("--data", type=Path, help="the folder of public data sets; see the docs")
 options = parser.parse_args()

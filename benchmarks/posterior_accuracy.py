@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -153,6 +154,8 @@ def accuracy(options):
     header("Data", "90% intervals cover", "Error ÷ the standard fit's", "Mean of σ̂ ÷ σ")
     with ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), quieten) as pool:
         for case, (title, *_) in enumerate(CASES):
+            if not re.search(options.match, title):
+                continue
             scores = list(pool.map(partial(score, case), range(options.sets), chunksize=5))
             coverage, ratios, bias = [], [], ""
             for name in scores[0]:
