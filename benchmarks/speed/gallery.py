@@ -143,8 +143,8 @@ def survival(n):
     X, end = rng.normal(size=(n, 2)), rng.uniform(20, 60, n)
     time = spoil(np.exp(3 + X @ [0.4, -0.3]) * rng.weibull(2.5, n), 0.01, rng)
     with pm.Model() as model:
-        scale = pm.math.exp(pm.Normal("intercept", 0, 5) + X @ pm.Normal("beta", 0, 2, shape=2))
-        lifetime = pm.Weibull.dist(pm.HalfNormal("shape", 5), scale)
+        scale = pm.math.exp(pm.Normal("intercept", 4, 3) + X @ pm.Normal("beta", 0, 2, shape=2))
+        lifetime = pm.Weibull.dist(pm.Exponential("shape", 1), scale)
         pm.Censored("y", lifetime, lower=None, upper=end, observed=np.minimum(time, end))
     return model
 
