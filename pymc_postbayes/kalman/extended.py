@@ -21,7 +21,7 @@ from pymc_postbayes.kalman.rules import Rule
 from pymc_postbayes.kalman.run import Run
 from pymc_postbayes.kalman.system import System, numbers
 
-_WORTH_COMPILING = 10_000  # steps in all calls, which on NumPy take about as long as compiling does
+_WORTH_COMPILING = 50_000  # steps in all calls, which on NumPy take about as long as compiling does
 
 
 class Extended(StateSpace):
