@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_postbayes.core.parameters import ThetaFunction
 from pymc_postbayes.core.predictor import Predictor
+from pymc_postbayes.core.profile import At
 from pymc_postbayes.core.rows import Rows
 from pymc_postbayes.core.sums import weighted
 from pymc_postbayes.graphs.calculus import ArrayFunction
@@ -49,7 +50,7 @@ def factored(rows: Rows, counts: np.ndarray, mode: np.ndarray) -> tuple[Rows, np
     is_quadratic = degree(rows.expression, dict.fromkeys(rows.slots, 1)) <= 2
     if others or not (is_quadratic and isinstance(predictor, Factored)):
         return rows, counts
-    at = {predictor: predictor.value(mode[None])}
+    at: At = {predictor: predictor.value(mode[None])}
     slope, bend = (weighted(np.ravel(x), counts) for x in (rows.slopes(at), rows.curvatures(at)))
     if not np.all((bend > 0) | ((bend == 0) & (slope == 0))):
         return rows, counts
