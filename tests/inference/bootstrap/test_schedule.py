@@ -53,7 +53,7 @@ def test_draws_do_not_depend_on_threads_and_a_bar_shows_progress(model, expected
 
 
 def test_ctrl_c_returns_the_finished_draws(model, expected, monkeypatch):
-    after_chunks(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+    after_chunks(monkeypatch, 3, lambda: signal.default_int_handler(signal.SIGINT, None))
     found = draws(bootstrap(750, model=model), "beta")
     assert 0 < len(found) < 3000
     np.testing.assert_array_equal(found, expected[: len(found)])
