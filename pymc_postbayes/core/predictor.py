@@ -63,10 +63,6 @@ class Predictor:
             self._last = theta[self.index], self._differentiate(theta)
         return self._last[1]
 
-    def variance(self, theta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        """Return the variance of each entry when θ has the given covariance."""
-        return self.covariance(self, theta, covariance)
-
     def covariance(self, other: "Predictor", theta: np.ndarray, covariance: np.ndarray) -> Any:
         """Return each entry's covariance with the matching entry, or only one, of another."""
         if self.size < other.size:
